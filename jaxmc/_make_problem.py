@@ -1,0 +1,157 @@
+"""From users' arrays to a validated `Problem`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxmc import _inputs
+from jaxmc.features._dense import Dense
+from jaxmc.losses import Loss
+from jaxmc.problem import Problem
+
+
+def make_problem(
+    x: Any,
+    y: Any,
+    *,
+    loss: Loss,
+    lam: ArrayLike | None = None,
+    C: ArrayLike | None = None,
+    norm_order: float = 2.0,
+    kernel: None = None,
+    weights: Any = None,
+    mask: Any = None,
+    cost: Any = None,
+    class_cost: Any = None,
+    num_classes: int | None = None,
+) -> Problem:
+    """The problem of minimising (1/n) Σ_i weights_i·loss(x_i @ W, y_i) + (lam/2)‖W‖².
+
+    Args:
+        x: (n, d) features. A SciPy sparse matrix is made dense. float32 data is solved in
+            float32, and other data in float64 if JAX has it enabled. No intercept is added.
+        y: (n,) integer labels from 0.
+        loss: `SumHinge()`, `MaxHinge()` or `MaxEnt(scale, margin)`.
+        lam: the strength of regularisation. Give it or `C`.
+        C: 1/(lam·n), as in LIBLINEAR.
+        norm_order: must be 2.
+        kernel: must be None.
+        weights: (n,) non-negative weights of the rows.
+        mask: the candidates GEN(x), broadcast to (n, c). Each row's label must be one.
+        cost: non-negative costs Δ, broadcast to (n, c); by default 1.
+        class_cost: (c, c) costs, where row y is for examples with label y. Give it or `cost`.
+        num_classes: c. By default the width of the mask or costs, or else the largest label + 1.
+
+    Raises:
+        ValueError: for a bad argument, naming it and its first bad row. The values of traced
+            arguments are not checked.
+    """
+    if not isinstance(loss, Loss):
+        raise ValueError(f"loss must be an object such as jaxmc.MaxHinge(), but got {loss!r}")
+    if _inputs.is_traced(norm_order) or norm_order != 2:
+        raise ValueError(f"norm_order must be 2, the only order supported, but got {norm_order}")
+    if kernel is not None:
+        raise ValueError("kernel must be None: only linear models are supported")
+    if cost is not None and class_cost is not None:
+        raise ValueError("give cost or class_cost, not both")
+
+    x = _inputs.as_matrix(x, "x")
+    if 0 in x.shape:
+        raise ValueError(f"x has no {'features' if len(x) else 'rows'}: its shape is {x.shape}")
+    num_rows, dtype = len(x), x.dtype
+    y = _per_row(y, "y", num_rows)
+    tables = {"mask": mask, "cost": cost, "class_cost": class_cost}
+    tables = {name: _inputs.as_numbers(t, name) for name, t in tables.items() if t is not None}
+    num_classes = _count_classes(y, num_classes, tables)
+    labels = _inputs.as_indices(y, "y", num_classes)
+    shape = (num_rows, num_classes)
+
+    weights = np.ones(num_rows) if weights is None else _per_row(weights, "weights", num_rows)
+    if mask is not None:
+        mask = _candidates(tables["mask"], labels, shape)
+    if cost is not None:
+        cost = _non_negative(_broadcast(tables["cost"], "cost", shape), "cost", dtype)
+    if class_cost is not None:
+        if (found := tables["class_cost"].shape) != (wanted := (num_classes, num_classes)):
+            raise ValueError(f"class_cost must have shape {wanted}, but has shape {found}")
+        cost = jnp.asarray(_non_negative(tables["class_cost"], "class_cost", dtype))[labels]
+
+    return Problem(
+        features=_dense(x),
+        labels=jax.device_put(labels),
+        weights=jax.device_put(_non_negative(weights, "weights", dtype)),
+        lam=jax.device_put(_regularization(lam, C, num_rows, dtype)),
+        loss=loss._checked(dtype),
+        mask=jax.device_put(mask),
+        cost=jax.device_put(cost),
+        num_classes=num_classes,
+    )
+
+
+_dense = jax.jit(Dense.of)
+
+
+def _per_row(value: Any, name: str, num_rows: int) -> Any:
+    array = _inputs.as_numbers(value, name)
+    if array.shape not in ((num_rows,), (num_rows, 1)):
+        raise ValueError(
+            f"{name} must have one entry for each of the {num_rows} rows of x, "
+            f"but has shape {array.shape}"
+        )
+    return array.reshape(num_rows)
+
+
+def _count_classes(y: Any, given: int | None, tables: dict[str, Any]) -> int:
+    if given is not None:
+        if not _inputs.is_integer(given) or given < 2:
+            raise ValueError(f"num_classes must be an integer of at least 2, but got {given!r}")
+        return int(given)
+    for table in tables.values():
+        if table.ndim and table.shape[-1] > 1:
+            return int(table.shape[-1])
+    if _inputs.is_traced(y):
+        raise ValueError("num_classes is required when y is traced")
+    with np.errstate(invalid="ignore"):
+        _inputs.require((y >= 0) & (y % 1 == 0), "y", "integers from 0", y)
+    count = int(y.max()) + 1
+    if count < 2:
+        raise ValueError("y holds class 0 alone: give num_classes, which must be at least 2")
+    advice = f"y has the label {count - 1} in row {y.argmax()}; number the classes from 0"
+    _inputs.require_memory("scores", (len(y), count), 4, advice)
+    return count
+
+
+def _broadcast(table: Any, name: str, shape: tuple[int, int]) -> Any:
+    try:
+        return (jnp if _inputs.is_traced(table) else np).broadcast_to(table, shape)
+    except ValueError:
+        raise ValueError(
+            f"{name} has shape {table.shape}, which does not broadcast to the scores' {shape}"
+        ) from None
+
+
+def _candidates(mask: Any, labels: Any, shape: tuple[int, int]) -> Any:
+    mask = _broadcast(mask, "mask", shape)
+    _inputs.require((mask == 0) | (mask == 1), "mask", "true or false", mask)
+    if not _inputs.is_traced([mask, labels]):
+        inside = mask[np.arange(len(labels)), labels] != 0
+        _inputs.require(inside, "y", "among the candidates of its row of mask", labels)
+    return mask != 0
+
+
+def _non_negative(value: Any, name: str, dtype: np.dtype) -> Any:
+    array = _inputs.as_floats(value, name, dtype)
+    _inputs.require(array >= 0, name, "non-negative", array)
+    return array
+
+
+def _regularization(lam: Any, C: Any, num_rows: int, dtype: np.dtype) -> Any:
+    if (lam is None) == (C is None):
+        raise ValueError("give exactly one of lam and C = 1/(lam·n)")
+    if C is None:
+        return _inputs.as_scalar(lam, "lam", dtype)
+    C = _inputs.as_scalar(C, "C", dtype if _inputs.is_traced(C) else np.float64)
+    return _inputs.as_scalar(1 / (C * num_rows), "lam = 1/(C·n)", dtype)

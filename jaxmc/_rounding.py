@@ -1,0 +1,89 @@
+"""Floating-point products with proven error bounds; docs/certificates.md derives them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+# Terms per exactly summed block, and the bits kept of each factor: 2**8 terms of 16 bits fit
+# the 24 bits of float32.
+_BLOCK = 256
+_BITS = 8
+
+
+def matmul(a: ArrayLike, b: ArrayLike) -> Array:
+    """A product in the arrays' own precision, where accelerators would default to less."""
+    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+def norm(a: Array, axis: int | None = None) -> Array:
+    """The Euclidean norm along `axis`, or over all entries."""
+    return jnp.sqrt(jnp.sum(a * a, axis=axis))
+
+
+def is_double(dtype: DTypeLike) -> bool:
+    """Whether worst-case bounds are small enough to be used as they are."""
+    return jnp.finfo(dtype).bits == 64
+
+
+def gamma(operations: Array | float, dtype: DTypeLike) -> Array:
+    """The relative error of that many successive roundings: at most (1 + u)^k - 1."""
+    return jnp.expm1(jnp.asarray(operations, dtype) * (float(jnp.finfo(dtype).eps) / 2))
+
+
+class Product(NamedTuple):
+    """A matrix product and two bounds for each of its rows."""
+
+    value: Array
+    error: Array
+    """No entry of the row is further than this from the exact product."""
+    size: Array
+    """No entry of the row is larger than this in magnitude."""
+
+
+def bounded_matmul(a: Array, b: Array, row_norms: Array) -> Product:
+    """`a @ b` with an error bound that holds for any order of summation.
+
+    `row_norms` are those of `a`. In float32 the usual bound would swamp every certificate, so
+    the leading bits of the factors are multiplied and summed exactly, block by block.
+    """
+    terms = a.shape[1]
+    if is_double(a.dtype):
+        size = row_norms * norm(b, 0).max()
+        return Product(matmul(a, b), gamma(terms, a.dtype) * size, size)
+
+    blocks = -(-terms // _BLOCK)
+    width = -(-terms // blocks)
+    padding = blocks * width - terms
+    left = jnp.pad(a, ((0, 0), (0, padding))).reshape(-1, blocks, width).swapaxes(0, 1)
+    right = jnp.pad(b, ((0, padding), (0, 0))).reshape(blocks, width, -1)
+    unit = gamma(1, a.dtype)
+
+    def add(total: Product, block: tuple[Array, Array]) -> tuple[Product, None]:
+        a, b = block
+        a_high, b_high = _leading_bits(a, 1), _leading_bits(b, 0)
+        a_low, b_low = a - a_high, b - b_high
+        # The barrier stops the compiler from accumulating other terms into the exact sum.
+        exact = jax.lax.optimization_barrier(matmul(a_high, b_high))
+        part = jax.lax.optimization_barrier(exact + (matmul(a_high, b_low) + matmul(a_low, b)))
+        value = total.value + part
+        size = jnp.abs(value).max(1)
+        low = norm(a_high, 1) * norm(b_low, 0).max() + norm(a_low, 1) * norm(b, 0).max()
+        error = gamma(width + 2, a.dtype) * low + unit * jnp.abs(part).max(1)
+        return Product(value, total.error + error + unit * size * (blocks > 1), size), None
+
+    zeros = jnp.zeros((a.shape[0], b.shape[1]), a.dtype)
+    return jax.lax.scan(add, Product(zeros, zeros[:, 0], zeros[:, 0]), (left, right))[0]
+
+
+def _leading_bits(a: Array, axis: int) -> Array:
+    """Rounds to integers of at most `_BITS` bits times one power of two along `axis`."""
+    largest = jnp.maximum(jnp.abs(a).max(axis, keepdims=True), 2.0**-60)
+    exponent = jnp.frexp(jax.lax.stop_gradient(largest))[1].astype(jnp.int32) - _BITS
+
+    def power_of_two(exponent: Array) -> Array:
+        return jax.lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
+
+    return jnp.round(a * power_of_two(-exponent)) * power_of_two(exponent)

@@ -1,0 +1,81 @@
+"""What a solver offers, and what solving returns."""
+
+import abc
+import dataclasses
+import enum
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmc.problem import Problem
+
+
+class Status(enum.IntEnum):
+    """Why a solver stopped. The gap is true in every case."""
+
+    CONVERGED = 0
+    STEP_CAP = 1
+    ROUNDING_FLOOR = 2
+    NON_FINITE = 3
+
+    @property
+    def advice(self) -> str:
+        """What to do about it."""
+        return (
+            "The tolerance was met.",
+            "Raise max_steps, scale the features, or use the default solver.",
+            "This precision cannot prove more: loosen the tolerance, or use float64.",
+            "A value overflowed: lower the learning rate, or scale the features.",
+        )[self]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Solution:
+    """The best iterate of a solver, with dual_value <= min P <= primal_value."""
+
+    params: Array
+    """(d, c): the scores are `x @ params`."""
+    dual: Array
+    """(n, c): the feasible dual a, zero at the label and independent of the weights' scale."""
+    primal_value: Array
+    dual_value: Array
+    gap: Array
+    """A bound on P(params) - min P that allows for rounding."""
+    steps: Array
+    status: Array
+    """A `Status`, as an integer."""
+
+    @property
+    def converged(self) -> Array:
+        """Whether the tolerance was met."""
+        return self.status == int(Status.CONVERGED)
+
+
+class Solver(abc.ABC):
+    """An update rule. It only proposes iterates: one shared loop certifies them and stops.
+
+    A state is any pytree with the attributes `params` and `dual`.
+    """
+
+    _check_every: ClassVar[int]
+    _default_max_steps: ClassVar[int]
+
+    @abc.abstractmethod
+    def _init(self, problem: Problem, params: Array, dual: Array) -> Any:
+        """The state at these parameters and this feasible dual."""
+
+    @abc.abstractmethod
+    def _step(self, problem: Problem, state: Any) -> Any:
+        """The state after one update."""
+
+    def _advance(self, problem: Problem, state: Any, steps: Array) -> Any:
+        """The state for the next check, `steps` updates later."""
+        return jax.lax.fori_loop(0, steps, lambda _, state: self._step(problem, state), state)
+
+
+def select(condition: Array, chosen: Any, other: Any) -> Any:
+    """`jnp.where` on two pytrees, for one condition."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)

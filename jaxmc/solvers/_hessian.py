@@ -1,0 +1,141 @@
+"""The Hessian I + Σ_i w_i φ(x_i)φ(x_i)ᵀ ⊗ S_i of P/lam, for the Laplacians S_i of a `Curvature`.
+
+Stored Hessians act on `params.T.ravel()`: one block per class.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmc._rounding import matmul, norm
+from jaxmc.features._dense import triangle_index
+from jaxmc.losses._base import Curvature, is_label
+from jaxmc.problem import Problem
+
+_CHUNK_ENTRIES = 2**20
+_MAX_PRECONDITIONER = 1024
+_MAX_CG_STEPS = 500
+
+
+def can_store(problem: Problem) -> bool:
+    """Whether the Hessian is small enough to build and factorise many times."""
+    return problem.num_classes <= 128 and problem.features.width * problem.num_classes <= 3072
+
+
+def chunk_rows(problem: Problem) -> int:
+    """The rows whose products of pairs of features and of classes may be held at once."""
+    width, classes = problem._params_shape
+    entries = classes**2 // 2 + width * min(width, max(classes**2, 128)) // 2
+    return min(problem.num_rows, int(np.clip(_CHUNK_ENTRIES // entries, 32, 256)))
+
+
+def edge_weights(problem: Problem, curvature: Curvature) -> Array:
+    """The weight of each pair of classes j < l in each row, as (pairs, n)."""
+    first, second = np.triu_indices(problem.num_classes, 1)
+    star, clique = curvature.star.T, curvature.clique.T
+    label = is_label(problem.labels, problem.num_classes).T
+    to_label = jnp.where(label[first], star[second], jnp.where(label[second], star[first], 0))
+    return to_label + clique[first] * clique[second]
+
+
+def laplacian(edges: Array, num_classes: int) -> Array:
+    """The (c, c, ...) Laplacians with the (pairs, ...) edge weights."""
+    diagonal = jnp.eye(num_classes, dtype=bool).reshape(
+        num_classes, num_classes, *[1] * (edges.ndim - 1)
+    )
+    adjacency = jnp.where(diagonal, 0, edges[triangle_index(num_classes, 1)])
+    return jnp.where(diagonal, adjacency.sum(1, keepdims=True), -adjacency)
+
+
+def data_hessian(problem: Problem, curvature: Curvature, weights: Array) -> Array:
+    """Σ_i weights_i φ(x_i)φ(x_i)ᵀ ⊗ S_i, at a cost that follows the rows with any curvature."""
+    num_rows, size = problem.num_rows, chunk_rows(problem)
+    curved = weights * curvature.trace() > 0
+    count = curved.sum()
+    order = jnp.flatnonzero(curved, size=num_rows + size, fill_value=0)
+
+    def moments(chunk: Array | int) -> Array:
+        rows = jax.lax.dynamic_slice_in_dim(order, chunk * size, size)
+        part = problem._take(rows)
+        edges = edge_weights(part, jax.tree.map(lambda a: a[rows], curvature))
+        real = chunk * size + jnp.arange(size) < count
+        return part.features.moments(edges * jnp.where(real, weights[rows], 0))
+
+    zeros = jnp.zeros_like(jax.eval_shape(moments, 0))
+    total = jax.lax.fori_loop(0, -(-count // size), lambda i, total: total + moments(i), zeros)
+    blocks = laplacian(problem.features.unpack(total), problem.num_classes)
+    return blocks.swapaxes(1, 2).reshape(problem.features.width * problem.num_classes, -1)
+
+
+def cholesky(matrix: Array) -> Array:
+    """The lower factor of a symmetric matrix."""
+    return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+
+
+def factor_solve(factor: Array, vectors: Array) -> Array:
+    """Solves with the matrix whose lower factor is given."""
+    return jax.scipy.linalg.cho_solve((factor, True), vectors)
+
+
+def _plus_identity(matrix: Array) -> Array:
+    """I + matrix, with the diagonal raised enough that rounding leaves it positive definite."""
+    guard = 8 * jnp.finfo(matrix.dtype).eps * len(matrix) ** 0.5
+    return jnp.where(jnp.eye(len(matrix), dtype=bool), 1 + (1 + guard) * matrix, matrix)
+
+
+def solve_directly(problem: Problem, curvature: Curvature, gain: Array, vector: Array) -> Array:
+    """Solves with the Hessian at w = gain·C·s by Cholesky's method."""
+    hessian = _plus_identity(data_hessian(problem, curvature, gain * problem._row_costs))
+    return factor_solve(cholesky(hessian), vector.T.ravel()).reshape(vector.T.shape).T
+
+
+def solve_iteratively(
+    problem: Problem, curvature: Curvature, gain: Array, vector: Array, tol: Array
+) -> Array:
+    """Solves with the same Hessian by conjugate gradients, to a relative residual of `tol`.
+
+    The preconditioner spreads each row's curvature evenly over the classes, which undoes the
+    scales of the features and, unless there are very many, their correlations.
+    """
+    features = problem.features
+    weights = gain * problem._row_costs * curvature.trace() / problem.num_classes
+    if features.width <= min(_MAX_PRECONDITIONER, problem.num_rows):
+        factor = cholesky(_plus_identity(features.adjoint(weights[:, None] * features.x)))
+        inverse = factor_solve(factor, jnp.eye(features.width, dtype=problem.dtype))
+    else:
+        inverse = 1 / (1 + matmul(features.transpose**2, weights))
+
+    def precondition(residual: Array) -> Array:
+        # Along the mean over classes the Hessian is the identity.
+        mean = residual.mean(1, keepdims=True)
+        rest = residual - mean
+        return mean + (matmul(inverse, rest) if inverse.ndim == 2 else inverse[:, None] * rest)
+
+    def apply(direction: Array) -> Array:
+        change = curvature.apply(problem._violation_change(direction))
+        return direction - gain * problem._dual_params(change)
+
+    # jax.scipy.sparse.linalg.cg would compile the product twice, and run it once on zeros.
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        solution, residual, direction, previous, count = state
+        preconditioned = precondition(residual)
+        product = (residual * preconditioned).sum()
+        direction = preconditioned + product / previous * direction
+        image = apply(direction)
+        length = product / (direction * image).sum()
+        length = jnp.where(length > 0, length, 0)
+        return (
+            solution + length * direction,
+            residual - length * image,
+            direction,
+            product,
+            count + 1,
+        )
+
+    def unsolved(state: tuple[Array, ...]) -> Array:
+        return (norm(state[1]) > tol * norm(vector)) & (state[4] < _MAX_CG_STEPS)
+
+    zeros = jnp.zeros_like(vector)
+    start = (zeros, vector, zeros, jnp.ones((), problem.dtype), jnp.array(0))
+    return jax.lax.while_loop(unsolved, step, start)[0]

@@ -1,0 +1,185 @@
+"""The one loop that runs a solver until its certificate meets a goal."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxmc import _inputs
+from jaxmc._certificate import Certificate, certify
+from jaxmc._rounding import is_double
+from jaxmc.problem import Problem
+from jaxmc.solvers._base import Solution, Solver, Status, select
+from jaxmc.solvers._newton import Newton
+
+_RUNNING = -1
+# Near the floor, the checks without progress after which a solver is taken to have stalled.
+_PATIENCE = 25
+
+
+def solve(
+    problem: Problem,
+    solver: Solver | None = None,
+    *,
+    tol: ArrayLike | None = None,
+    max_steps: ArrayLike | None = None,
+    init: Solution | None = None,
+) -> Solution:
+    """Minimises the problem until gap <= tol·P. Works under `jax.jit` and `jax.vmap`.
+
+    Args:
+        problem: from `make_problem`.
+        solver: from `jaxmc.solvers`; by default `Newton()`.
+        tol: the relative gap; by default 1e-6 in float64 and 1e-4 in float32.
+        max_steps: the cap on the solver's steps; each solver has its own default.
+        init: a solution to start from, for any lam, weights or loss.
+
+    Returns:
+        The best iterate. If the solver stopped short, `converged` is false and `status` says why.
+    """
+    solver, max_steps = resolve(solver, max_steps)
+    if tol is None:
+        tol = default_tol(problem)
+    tol = _inputs.as_scalar(tol, "tol", problem.dtype, positive=False)
+    _inputs.require(tol >= 0, "tol", "non-negative", tol)
+    no_radius = np.array(np.inf, problem.dtype)
+    return solve_to(problem, solver, *starting_point(problem, init), tol, no_radius, max_steps)[0]
+
+
+def default_tol(problem: Problem) -> float:
+    """The relative gap at which `solve` stops by default."""
+    return 1e-6 if is_double(problem.dtype) else 1e-4
+
+
+def resolve(solver: Solver | None, max_steps: ArrayLike | None) -> tuple[Solver, Array]:
+    """The solver and its step cap, checked and with the defaults filled in."""
+    if solver is None:
+        solver = Newton()
+    if not isinstance(solver, Solver):
+        raise ValueError(
+            "solver must be an object such as jaxmc.solvers.DualAscent() or "
+            f"jaxmc.solvers.Primal(optimizer), but got a {type(solver).__name__}"
+        )
+    cap = solver._default_max_steps if max_steps is None else max_steps
+    return solver, _inputs.as_count(cap, "max_steps")
+
+
+def starting_point(problem: Problem, init: Solution | None) -> tuple[Any, Any]:
+    """The parameters and dual of `init` in the problem's precision, or zeros."""
+    shapes = problem._params_shape, problem._dual_shape
+    if init is None:
+        return np.zeros(shapes[0], problem.dtype), np.zeros(shapes[1], problem.dtype)
+    if not isinstance(init, Solution):
+        raise ValueError(f"the starting point must be a Solution, but got a {type(init).__name__}")
+    if (found := (init.params.shape, init.dual.shape)) != shapes:
+        raise ValueError(
+            f"the solution is of another problem: its params and dual have shapes {found}, "
+            f"and this problem needs {shapes}"
+        )
+    return init.params.astype(problem.dtype), init.dual.astype(problem.dtype)
+
+
+@jax.jit
+def solve_to(
+    problem: Problem,
+    solver: Solver,
+    params: Array,
+    dual: Array,
+    tol: Array,
+    score_tol: Array,
+    max_steps: Array,
+) -> tuple[Solution, Certificate]:
+    """Solves to a relative gap of `tol`, and on until every training score is within `score_tol`.
+
+    The status speaks of the gap alone.
+    """
+
+    def small_gap(found: Certificate) -> Array:
+        return found.gap(problem) <= tol * found.primal_value
+
+    def goal(found: Certificate) -> Array:
+        radius = found.radius() + found.offset()
+        return small_gap(found) & (radius * problem._reach.max() <= score_tol)
+
+    best, steps, status = run(problem, solver, params, dual, goal, max_steps)
+    status = jnp.where(small_gap(best) & jnp.isfinite(best.scaled_gap), 0, status)
+    return as_solution(problem, best, steps, status), best
+
+
+class _Progress(NamedTuple):
+    state: Any
+    best: Certificate
+    steps: Array
+    checks: Array
+    best_check: Array
+    status: Array
+
+
+def run(
+    problem: Problem,
+    solver: Solver,
+    params: Array,
+    dual: Array,
+    goal: Callable[[Certificate], Array],
+    max_steps: Array,
+) -> tuple[Certificate, Array, Array]:
+    """The best certificate, the steps taken and the status."""
+    chex.assert_shape([params, dual], [problem._params_shape, problem._dual_shape])
+    dual = problem.loss._clip(problem._on_rivals(dual))
+
+    def check(progress: _Progress) -> _Progress:
+        # The first check takes no step, so that the certificate is compiled once.
+        first = progress.checks == 0
+        steps = jnp.where(first, 0, jnp.minimum(solver._check_every, max_steps - progress.steps))
+        state = solver._advance(problem, progress.state, steps)
+        found = certify(problem, state.params, state.dual)
+        finite = jnp.isfinite(found.scaled_gap) & jnp.isfinite(found.primal_value)
+        met = finite & goal(found)
+        better = first | met | (finite & (found.scaled_gap < progress.best.scaled_gap))
+        best = select(better, found, progress.best)
+        best_check = jnp.where(better, progress.checks, progress.best_check)
+
+        stalled = progress.checks - best_check > jnp.maximum(_PATIENCE, progress.checks // 4)
+        floor = at_floor(best) | (stalled & (best.scaled_gap <= 100 * best.noise))
+        steps += progress.steps
+        status = jnp.int32(_RUNNING)
+        for reached, reason in (
+            (steps >= max_steps, Status.STEP_CAP),
+            (floor, Status.ROUNDING_FLOOR),
+            (~finite, Status.NON_FINITE),
+            (met, Status.CONVERGED),
+        ):
+            status = jnp.where(reached, int(reason), status)
+        return _Progress(state, best, steps, progress.checks + 1, best_check, status)
+
+    zero, nothing = jnp.int32(0), jnp.zeros((), problem.dtype)
+    blank = Certificate(params, dual, nothing, params, nothing, nothing, nothing)
+    state = solver._init(problem, params, dual)
+    start = _Progress(state, blank, zero, zero, zero, jnp.int32(_RUNNING))
+    end = jax.lax.while_loop(lambda progress: progress.status == _RUNNING, check, start)
+    return end.best, end.steps, end.status
+
+
+def at_floor(found: Certificate) -> Array:
+    """Whether the gap is little more than its allowance for rounding."""
+    return found.scaled_gap <= 1.5 * found.noise
+
+
+def as_solution(problem: Problem, found: Certificate, steps: Array, status: Array) -> Solution:
+    """The public form of a certificate."""
+    gap = found.gap(problem)
+    known = jnp.isfinite(gap)
+    return Solution(
+        params=found.params,
+        dual=found.dual,
+        primal_value=found.primal_value,
+        dual_value=jnp.where(known, found.primal_value - gap, -jnp.inf),
+        gap=jnp.where(known, gap, jnp.inf),
+        steps=steps,
+        status=status,
+    )

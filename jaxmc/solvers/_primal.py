@@ -1,0 +1,78 @@
+"""Any optax optimiser on P(W), with a dual carried along to certify it."""
+
+import dataclasses
+import functools
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxmc.problem import Problem, primal_objective
+from jaxmc.solvers._base import Solver, select
+from jaxmc.solvers._dual_ascent import AscentState, DualAscent
+
+
+class _State(NamedTuple):
+    params: Array
+    """The iterate with the least objective so far. Subgradient steps do not always descend."""
+    value: Array
+    iterate: Array
+    optimizer_state: Any
+    ascent: AscentState
+
+    @property
+    def dual(self) -> Array:
+        return self.ascent.dual
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Primal(Solver):
+    """Full-batch steps of an optax optimiser, such as `optax.lbfgs()` or `optax.adam(1e-2)`.
+
+    A hinge's subgradient is useless as a dual, so there dual ascent runs beside the optimiser,
+    to bound its distance from the optimum. Reuse one `Primal` object to reuse its compilation.
+    """
+
+    optimizer: optax.GradientTransformation
+
+    _check_every: ClassVar[int] = 10
+    _default_max_steps: ClassVar[int] = 10_000
+
+    def _init(self, problem: Problem, params: Array, dual: Array) -> _State:
+        if not isinstance(self.optimizer, optax.GradientTransformation):
+            raise ValueError(
+                "Primal needs an optax optimiser such as optax.adam(1e-2), "
+                f"but got {self.optimizer!r}"
+            )
+        return _State(
+            params=params,
+            value=primal_objective(problem, params),
+            iterate=params,
+            optimizer_state=jax.tree.map(jnp.asarray, self.optimizer.init(params)),
+            ascent=DualAscent()._init(problem, params, dual),
+        )
+
+    def _step(self, problem: Problem, state: _State) -> _State:
+        objective = functools.partial(primal_objective, problem)
+        value, grad = jax.value_and_grad(objective)(state.iterate)
+        updates, optimizer_state = optax.with_extra_args_support(self.optimizer).update(
+            grad, state.optimizer_state, state.iterate, value=value, grad=grad, value_fn=objective
+        )
+        return state._replace(
+            iterate=optax.apply_updates(state.iterate, updates),
+            optimizer_state=optax.tree.cast_like(optimizer_state, state.optimizer_state),
+        )
+
+    def _advance(self, problem: Problem, state: _State, steps: Array) -> _State:
+        state = super()._advance(problem, state, steps)
+        if problem.loss.smooth:
+            return state._replace(params=state.iterate)
+        value = primal_objective(problem, state.iterate)
+        # A non-finite iterate is passed on, so that the loop reports it.
+        worse = jnp.isfinite(value) & (value > state.value)
+        params, value = select(worse, (state.params, state.value), (state.iterate, value))
+        ascent = DualAscent()._advance(problem, state.ascent, steps)
+        return state._replace(params=params, value=value, ascent=ascent)
