@@ -1,0 +1,7 @@
+"""Exact leave-one-out: screening, refits and a certificate for each row."""
+
+from jaxmc.loo._driver import leave_one_out
+from jaxmc.loo._refit import refit
+from jaxmc.loo._result import LeaveOneOut
+
+__all__ = ["LeaveOneOut", "leave_one_out", "refit"]

@@ -1,0 +1,83 @@
+"""The host driver: polish, screen, then refit what is left, cheapest method first."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxmc import _inputs
+from jaxmc.loo import _pivoting, _quasi_newton
+from jaxmc.loo._ball import screen
+from jaxmc.loo._job import Job
+from jaxmc.loo._refit import refit_rows, resolve_score_tol
+from jaxmc.loo._result import LeaveOneOut, summarize
+from jaxmc.problem import Problem
+from jaxmc.solvers import Solution, Solver, _loop
+
+# The share of the tolerance that the full solution's own error may use up.
+_POLISH = 0.1
+
+
+def leave_one_out(
+    problem: Problem,
+    solution: Solution | None = None,
+    *,
+    rows: Any = None,
+    need: str = "scores",
+    score_tol: ArrayLike | None = None,
+    solver: Solver | None = None,
+    max_steps: ArrayLike | None = None,
+    progress: Callable[[int, int], Any] | None = None,
+) -> LeaveOneOut:
+    """Solves, for each row k, the problem with that row's weight at zero and lam·n unchanged.
+
+    This runs on the host and cannot be traced; `jaxmc.loo.refit` is the pure function for one row.
+
+    Args:
+        problem: from `make_problem`.
+        solution: a start for the full solution, which is polished as far as screening needs.
+        rows: the indices to leave out, one at a time; by default all.
+        need: "scores" certifies each row's prediction, and each difference of its scores to
+            within `score_tol`. "predictions" certifies the prediction alone, which is faster.
+        score_tol: by default 1e-2 in float64 and 0.5 in float32.
+        solver: a solver for the polish and for every refit. The default is far faster, because
+            its refits share one factorisation.
+        max_steps: the cap on the steps of the polish and of each attempt at a refit.
+        progress: called with the number of finished rows and the total, as they finish.
+    """
+    if _inputs.is_traced(jax.tree.leaves((problem, solution, rows, score_tol, max_steps))):
+        raise ValueError("leave_one_out cannot be traced: under jit or vmap use jaxmc.loo.refit")
+    if need not in ("scores", "predictions"):
+        raise ValueError(f'need must be "scores" or "predictions", but got {need!r}')
+    rows = _checked_rows(rows, problem.num_rows)
+    score_tol = np.asarray(resolve_score_tol(problem, score_tol))
+    generic, max_steps = _loop.resolve(solver, max_steps)
+
+    solution, full = _loop.solve_to(
+        problem,
+        generic,
+        *_loop.starting_point(problem, solution),
+        np.array(_loop.default_tol(problem), problem.dtype),
+        np.array(_POLISH * score_tol, problem.dtype),
+        max_steps,
+    )
+    if need == "predictions":
+        score_tol = np.full_like(score_tol, np.inf)
+    job = Job(problem, full, screen(problem, full), rows, score_tol, max_steps, progress)
+    if solver is None and np.isfinite(solution.gap):
+        (_quasi_newton if problem.loss.smooth else _pivoting).refit_rows(job)
+    refit_rows(job, generic)
+    return summarize(job, rows, solution)
+
+
+def _checked_rows(rows: Any, num_rows: int) -> np.ndarray:
+    if rows is None:
+        return np.arange(num_rows)
+    rows = np.atleast_1d(_inputs.as_numbers(rows, "rows"))
+    if rows.dtype == bool:
+        raise ValueError("rows must be indices: turn a boolean mask into them with np.flatnonzero")
+    if rows.ndim != 1 or not rows.size:
+        raise ValueError(f"rows must be a non-empty list of indices, but has shape {rows.shape}")
+    return _inputs.as_indices(rows, "rows", num_rows).astype(int)

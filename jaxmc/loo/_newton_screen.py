@@ -1,0 +1,129 @@
+"""Second-order screening for smooth losses: one Newton step, certified with no pass over the data.
+
+H is the Hessian of P/lam at the full solution, and H_k the same without row k. Since the loss's
+third derivative is bounded by its second, the error of the Newton step towards W^k is bounded by
+quantities of H alone. docs/certificates.md has the proof, in the letters used here.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmc._certificate import Certificate, bounded_violations, maximizer_error
+from jaxmc._rounding import gamma, matmul, norm
+from jaxmc.features._dense import triangle_index
+from jaxmc.loo._ball import Ball, ball_around
+from jaxmc.problem import Problem
+from jaxmc.solvers import _hessian
+
+
+class Metric(NamedTuple):
+    """What all rows share."""
+
+    inverse: Array
+    """H⁻¹."""
+    pair_blocks: Array
+    """(pairs, d, d): H⁻¹ seen from the score difference of each pair of classes."""
+    reach: Array
+    """m_i: no score difference of row i moves by more than m_i·‖ΔW‖_H."""
+    weighted: Array
+    """The data's part of H, with row i weighted by m_i."""
+    error: Array
+    """ϑ, which bounds the rounding errors of H, of its inverse and of products with them."""
+
+
+@jax.jit
+def make_metric(problem: Problem, full: Certificate) -> Metric:
+    """Inverts the Hessian, and measures every row in its metric."""
+    (width, classes), num_rows, dtype = problem._params_shape, problem.num_rows, problem.dtype
+    costs, squares = problem._row_costs, problem.features.norms**2
+    violations, violation_error = bounded_violations(problem, full.params)
+    curvature = problem.loss._curvature(full.dual, violations)
+    identity = jnp.eye(width * classes, dtype=dtype)
+    hessian = identity + _hessian.data_hessian(problem, curvature, costs)
+    inverse = _hessian.factor_solve(_hessian.cholesky(hessian), identity)
+
+    dual_error = maximizer_error(problem, full.dual, violation_error)
+    row_error = 16 * dual_error * problem.loss._sensitivity()
+    row_error += gamma(num_rows + 4 * classes + 32, dtype) * curvature.trace()
+    error = norm(matmul(hessian, inverse) - identity) + 2 * (costs * squares * row_error).sum()
+    error += gamma(2 * (width * classes + width**2) + 32, dtype) * norm(hessian) * norm(inverse)
+
+    first, second = np.triu_indices(classes, 1)
+    blocks = inverse.reshape(classes, width, classes, width).swapaxes(1, 2)
+    pair_blocks = blocks[first, first] + blocks[second, second]
+    pair_blocks -= blocks[first, second] + blocks[second, first]
+    size = _hessian.chunk_rows(problem)
+    chunks = jnp.minimum(jnp.arange(-(-num_rows // size) * size), num_rows - 1).reshape(-1, size)
+    largest = jax.lax.map(
+        lambda rows: problem.features.take(rows).quadratic_forms(pair_blocks).max(0), chunks
+    )
+    reach = jnp.sqrt(largest.ravel()[:num_rows] + 4 * error * squares)
+    weighted = _hessian.data_hessian(problem, curvature, costs * reach)
+    return Metric(inverse, pair_blocks, reach, weighted, error)
+
+
+def own_curvature(problem: Problem, full: Certificate, rows: Array) -> Array:
+    """(pairs, rows): the edges of each row's own term C s_k S_k of the Hessian."""
+    part = problem._take(rows)
+    violations = part._violations(part.features.scores(full.params))
+    curvature = problem.loss._curvature(full.dual[rows], violations)
+    return _hessian.edge_weights(part, curvature) * problem._row_costs[rows]
+
+
+@jax.jit
+def newton_screen(problem: Problem, full: Certificate, metric: Metric, rows: Array) -> Ball:
+    """The ball around each row's Newton step. Its radius is infinite where the proof fails."""
+    classes, theta = problem.num_classes, metric.error
+    part = problem._take(rows)
+    edges = own_curvature(problem, full, rows)
+    resistances = part.features.quadratic_forms(metric.pair_blocks)
+    leverage = (edges * (resistances + 4 * theta * part.features.norms**2)).sum(0) + theta
+    own = jnp.moveaxis(_hessian.laplacian(edges, classes), -1, 0)
+    # On vectors that sum to zero, row k's block of H⁻¹ acts as minus half of the resistances.
+    identity = jnp.eye(classes, dtype=problem.dtype)
+    block = -0.5 * resistances.T[:, triangle_index(classes, 1)] * (1 - identity)
+    alpha = part._coefficients(full.dual[rows])
+    # Woodbury's identity. Any rounding in it shows in `mismatch` below.
+    pull = jnp.linalg.solve(identity - matmul(own, block), alpha[..., None])[..., 0]
+    pushes = (pull[:, :, None] * part.features.x[:, None]).reshape(len(rows), -1)
+    steps = -matmul(pushes, metric.inverse.T)
+    weighted_squares = (matmul(steps, metric.weighted) * steps).sum(1)
+
+    def bound(
+        row: Array,
+        step: Array,
+        weighted_square: Array,
+        leverage: Array,
+        own: Array,
+        alpha: Array,
+        pull: Array,
+    ) -> Ball:
+        tau, m = problem.loss._sensitivity(), metric.reach.max()
+        length, step = norm(step), step.reshape(classes, -1).T
+        moved = matmul(problem.features.x[row], step)
+        mismatch = norm(alpha - pull - matmul(own, moved)) + theta * (norm(alpha) + norm(pull))
+        slop = full.offset(2) + full.residual_error + 2 * theta * length
+        slop += problem.features.norms[row] * mismatch
+
+        stretch = 1 / jnp.sqrt(1 - leverage)
+        nu = jnp.sqrt(jnp.maximum(2 * slop * length - (alpha * moved).sum(), 0)) + slop
+        kappa = tau * m * stretch * nu
+        coarse = nu * kappa / (2 * (1 - kappa))
+        size = jnp.sqrt(jnp.maximum(weighted_square, 0) + 2 * theta * m * length**2)
+        size += jnp.sqrt(m) * (coarse + slop)
+        fine = (1 / 3 + 1 / (6 * (1 - kappa))) * tau * stretch * size**2
+        valid = (theta < 0.01) & (leverage < 0.99) & (kappa < 0.99)
+        radius = jnp.where(valid, 1.001 * (jnp.minimum(coarse, fine) + slop), jnp.inf)
+        center = full.params + step
+        # The centre's own rounding is bounded in the Euclidean norm only.
+        rounding = gamma(1, problem.dtype) * norm(center)
+        ball = ball_around(
+            problem, full, row, center, radius + rounding, metric.reach[row] * stretch
+        )
+        return ball._replace(score_error=ball.score_error + rounding * problem._reach[row])
+
+    return jax.vmap(bound)(rows, steps, weighted_squares, leverage, own, alpha, pull)

@@ -1,0 +1,108 @@
+"""The generic refit: any solver, on the problem with one weight set to zero."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxmc import _inputs
+from jaxmc._certificate import Certificate
+from jaxmc._rounding import is_double
+from jaxmc.loo._ball import Ball, ball_around, certified_ball, meets_need
+from jaxmc.loo._job import Job, in_chunks
+from jaxmc.problem import Problem
+from jaxmc.solvers import Solution, Solver, _hessian, _loop
+
+
+def refit(
+    problem: Problem,
+    solution: Solution,
+    k: ArrayLike,
+    *,
+    solver: Solver | None = None,
+    score_tol: ArrayLike | None = None,
+    max_steps: ArrayLike | None = None,
+) -> Solution:
+    """The solution with the weight of row `k` set to zero and lam·n unchanged.
+
+    It starts from `solution`. It has converged when every difference of row k's scores under
+    the returned `params` is within `score_tol` of the exact one, and the prediction is certain.
+    This is a pure function: `jax.vmap` over `k` gives many removed-sample solutions at once.
+    """
+    solver, max_steps = _loop.resolve(solver, max_steps)
+    row = _inputs.as_indices(k, "k", problem.num_rows)
+    if row.ndim:
+        raise ValueError(f"k must be one row, but has shape {row.shape}: use jax.vmap for more")
+    params, dual = _loop.starting_point(problem, solution)
+    return _solution(
+        problem, solver, params, dual, row, resolve_score_tol(problem, score_tol), max_steps
+    )
+
+
+def resolve_score_tol(problem: Problem, score_tol: ArrayLike | None) -> Array:
+    """The checked tolerance, or its default."""
+    if score_tol is None:
+        score_tol = 1e-2 if is_double(problem.dtype) else 0.5
+    return _inputs.as_scalar(score_tol, "score_tol", problem.dtype)
+
+
+def _run(
+    problem: Problem,
+    solver: Solver,
+    params: Array,
+    dual: Array,
+    row: Array,
+    score_tol: Array,
+    max_steps: Array,
+) -> tuple[Certificate, Array, Array]:
+    def goal(found: Certificate) -> Array:
+        # This ball is centred on the parameters, which are what the caller reads.
+        radius = found.radius() + found.offset()
+        ball = ball_around(problem, found, row, found.params, radius, problem._reach[row])
+        return meets_need(problem, row, ball.scores, ball.score_error, score_tol)
+
+    return _loop.run(problem._without(row), solver, params, dual, goal, max_steps)
+
+
+@jax.jit
+def _solution(
+    problem: Problem,
+    solver: Solver,
+    params: Array,
+    dual: Array,
+    row: Array,
+    score_tol: Array,
+    max_steps: Array,
+) -> Solution:
+    found, steps, status = _run(problem, solver, params, dual, row, score_tol, max_steps)
+    return _loop.as_solution(problem, found._replace(dual=found.dual.at[row].set(0)), steps, status)
+
+
+@jax.jit
+def _balls(
+    problem: Problem,
+    solver: Solver,
+    full: Certificate,
+    rows: Array,
+    score_tol: Array,
+    max_steps: Array,
+) -> Ball:
+    def lane(row: Array) -> Ball:
+        found = _run(problem, solver, full.params, full.dual, row, score_tol, max_steps)[0]
+        return certified_ball(problem, full, row, found)._replace(final=jnp.array(True))
+
+    return jax.vmap(lane)(rows) if len(rows) > 1 else jax.lax.map(lane, rows)
+
+
+def refit_rows(job: Job, solver: Solver) -> None:
+    """Refits every pending row, until it meets the need or the solver gives up."""
+    problem = job.problem
+    width, classes = problem._params_shape
+    matrix = (width * classes) ** 2 if _hessian.can_store(problem) else width * (width + classes)
+    lanes = job.lanes(16 * problem.num_rows * classes + 4 * matrix, 8 if job.on_cpu else 256)
+
+    def kernel(rows: Array, _: int) -> Ball:
+        return _balls(problem, solver, job.full, rows, job.score_tol, job.max_steps)
+
+    for rows, balls in in_chunks(kernel, job.pending(), lanes):
+        job.record(rows, balls, refitted=True)
