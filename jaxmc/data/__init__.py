@@ -1,0 +1,1 @@
+"""Host side: reading data sets, scaling them, and model files."""

@@ -1,0 +1,210 @@
+"""What prediction needs, without the training set."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from jaxmc._inputs import as_floats, as_numbers, is_traced, require
+from jaxmc._rounding import matmul
+from jaxmc.losses import Loss, MaxEnt
+from jaxmc.problem import Problem
+from jaxmc.solvers import Solution
+
+Label = int | float | str
+
+# Sparse input is made dense this many entries at a time.
+_BLOCK_ENTRIES = 2**24
+
+
+def _static(default: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scaling:
+    """The map from raw features to those that a model was fitted on.
+
+    Attributes:
+        shift: (d,), subtracted from each row.
+        divisor: (d,), then divides each row.
+        unit_norm: whether non-zero rows are then scaled to Euclidean length 1.
+        intercept: whether a constant feature of 1 is then appended.
+    """
+
+    shift: np.ndarray
+    divisor: np.ndarray
+    unit_norm: bool = _static(False)
+    intercept: bool = _static(False)
+
+    def __call__(self, x: Any) -> Any:
+        """Maps (n, d) to (n, d + intercept).
+
+        NumPy input stays in NumPy, which needs no compilation and has float64 even with x64 off.
+        """
+        xp: Any = np if isinstance(x, np.ndarray) and not is_traced([self]) else jnp
+        x = (x - self.shift) / self.divisor
+        if self.unit_norm:
+            largest = xp.max(xp.abs(x), axis=1, keepdims=True)
+            x = x / xp.where(largest > 0, largest, 1)  # Keeps the squares in range.
+            x = x / xp.sqrt(xp.where(largest > 0, xp.sum(x * x, axis=1, keepdims=True), 1))
+        if self.intercept:
+            x = xp.concatenate([x, xp.ones((len(x), 1), x.dtype)], axis=1)
+        return x
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    """A fitted linear model, as a pytree.
+
+    Attributes:
+        params: (d, c); with an intercept, its last row is the constant feature's.
+        loss: the loss that was minimised.
+        cost_sensitive: whether costs other than 1 may have shaped the fit.
+        scaling: applied to inputs before `params`, or None.
+        labels: the user's label of each class, or None.
+        index_base: the LIBSVM index of the first feature, or None.
+    """
+
+    params: jax.Array | np.ndarray
+    loss: Loss
+    cost_sensitive: bool = _static(False)
+    scaling: Scaling | None = None
+    labels: tuple[Label, ...] | None = _static(None)
+    index_base: int | None = _static(None)
+
+
+def make_model(problem: Problem, solution: Solution) -> Model:
+    """Keeps what `scores`, `predict` and `probabilities` need from a fit.
+
+    >>> import jaxmc
+    >>> problem = jaxmc.make_problem([[1, 0], [0, 1]], [0, 1], loss=jaxmc.MaxEnt(), C=1.0)
+    >>> model = jaxmc.make_model(problem, jaxmc.solve(problem))
+    >>> jaxmc.predict(model, [[0, 2], [3, 1]]).tolist()
+    [1, 0]
+    """
+    params = solution.params
+    expected = (problem.features.x.shape[-1], problem.num_classes)
+    if params.shape != expected:
+        raise ValueError(
+            f"solution.params has shape {params.shape}, but this problem's have shape {expected}."
+        )
+    if not is_traced(params) and not np.isfinite(np.asarray(params)).all():
+        raise ValueError("solution.params is not finite; solution.status says why.")
+    return Model(params, problem.loss, _is_cost_sensitive(problem))
+
+
+def _is_cost_sensitive(problem: Problem) -> bool:
+    """False only where the costs are known to be 1, or to have no effect."""
+    if problem.cost is None:
+        return False
+    loss = problem.loss
+    if isinstance(loss, MaxEnt) and not is_traced(loss.margin) and np.asarray(loss.margin) == 0:
+        return False
+    if is_traced((problem.cost, problem.labels, problem.mask)):
+        return True
+    rivals = np.arange(problem.num_classes) != np.asarray(problem.labels)[:, None]
+    if problem.mask is not None:
+        rivals &= np.asarray(problem.mask)
+    return bool(np.any(rivals & (np.asarray(problem.cost) != 1)))
+
+
+def scores(model: Model, x: Any) -> jax.Array:
+    """The score of each class, in the precision of the model.
+
+    Args:
+        model: from `make_model` or `load`.
+        x: (n, d) raw features, dense or SciPy sparse, or one row of shape (d,).
+
+    Returns:
+        (n, c), or (c,) for one row.
+    """
+    sparse = scipy.sparse.issparse(x)
+    x = x if sparse else as_numbers(x, "x")
+    if x.ndim == 1:
+        return scores(model, x.reshape(1, -1))[0]
+    if x.ndim != 2:
+        raise ValueError(f"x must have shape (rows, features), but has shape {x.shape}.")
+    width = len(model.params if model.scaling is None else model.scaling.shift)
+    if x.shape[1] != width:
+        raise ValueError(f"x has {x.shape[1]} features, but the model was fitted on {width}.")
+    if not sparse:
+        return _dense_scores(model, x)
+    x = scipy.sparse.csr_array(x)
+    if (bad := np.flatnonzero(~np.isfinite(x.data))).size:
+        row = np.searchsorted(x.indptr, bad[0], side="right") - 1
+        raise ValueError(f"x must be finite, but row {row} has {x.data[bad[0]]}.")
+    step = max(1, _BLOCK_ENTRIES // width)
+    blocks = (x[start : start + step].toarray() for start in range(0, max(x.shape[0], 1), step))
+    return jnp.concatenate([_dense_scores(model, block) for block in blocks])
+
+
+def _dense_scores(model: Model, x: Any) -> jax.Array:
+    params = jnp.asarray(model.params)
+    if model.scaling is not None:
+        x = model.scaling(x if is_traced(x) else as_floats(x, "x", np.float64))
+    return matmul(jnp.asarray(as_floats(x, "x", params.dtype)), params)
+
+
+def predict(model: Model, x: Any, mask: Any = None) -> jax.Array:
+    """The index of each row's best-scoring class; the lowest index in a tie.
+
+    `mask` broadcasts against the scores and is True for the classes that may be predicted.
+    """
+    return jnp.argmax(_masked(scores(model, x), mask), axis=-1)
+
+
+def probabilities(model: Model, x: Any, mask: Any = None) -> jax.Array:
+    """Class probabilities of a maximum-entropy model; 0 where `mask` is False.
+
+    With π = softmax(scale·scores), the minimiser of the expected loss has
+
+        Pr(j) ∝ π_j·(1 − (1 − exp(−scale·margin))·π_j),
+
+    which is π only at margin 0.
+
+    Raises:
+        ValueError: for another loss, or for costs other than 1 with a margin other than 0.
+    """
+    loss = model.loss
+    if not isinstance(loss, MaxEnt):
+        raise ValueError(
+            f"The scores of a {loss.name} model do not determine class probabilities. "
+            "Fit MaxEnt, or use scores()."
+        )
+    if model.cost_sensitive:
+        raise ValueError(
+            "This model was fitted with costs and a margin, and the formula for probabilities "
+            "holds only for unit costs or margin 0. Refit with either, or use scores()."
+        )
+    logits = scores(model, x) * loss.scale
+    log_pi = jax.nn.log_softmax(_masked(logits, mask))
+    # The factor is (1 − π) + π·exp(−scale·margin). For the best class, 1 − π cancels just where
+    # it decides the result, so there it is summed from the other classes.
+    best = jnp.arange(logits.shape[-1]) == jnp.argmax(log_pi, axis=-1, keepdims=True)
+    log_others = jnp.maximum(jnp.where(best, -jnp.inf, log_pi), jnp.finfo(log_pi.dtype).min)
+    log_rest = jnp.where(
+        best, jax.nn.logsumexp(log_others, axis=-1, keepdims=True), jnp.log1p(-jnp.exp(log_others))
+    )
+    return jax.nn.softmax(log_pi + jnp.logaddexp(log_rest, log_pi - loss.scale * loss.margin))
+
+
+def _masked(values: jax.Array, mask: Any) -> jax.Array:
+    if mask is None:
+        return values
+    mask = as_numbers(mask, "mask")
+    try:
+        allowed = (jnp if is_traced(mask) else np).broadcast_to(mask, values.shape)
+    except ValueError:
+        raise ValueError(
+            f"mask has shape {mask.shape}, which does not broadcast to the scores' {values.shape}."
+        ) from None
+    require((allowed == 0) | (allowed == 1), "mask", "true or false", allowed)
+    if not is_traced(allowed) and (empty := np.flatnonzero(~allowed.any(axis=-1))).size:
+        raise ValueError(f"mask allows no class in row {empty[0]}.")
+    return jnp.where(allowed, values, -jnp.inf)
