@@ -1,0 +1,157 @@
+"""The LIBSVM text format: `label index:value index:value ... # comment`, one row a line."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+import scipy.sparse
+
+from jaxmc.data.dataset import Dataset, parse_label
+from jaxmc.data.text import read_text
+from jaxmc.model import Label
+
+_MAX_INDEX = 2**31 - 2
+_PAIR = np.dtype([("index", np.int64), ("value", np.float64)])
+# Lines are parsed in batches, which bounds the number of Python strings alive.
+_BATCH_CHARACTERS = 2**18
+
+
+class _Line(NamedTuple):
+    number: int
+    label: str
+    pairs: str
+
+
+def read_libsvm(path: Path) -> Dataset:
+    """Reads a file. Indices count from 0 if index 0 occurs in it, and from 1 otherwise.
+
+    Raises:
+        ValueError: naming the file, the line and the cause.
+    """
+    lines = list(_split_lines(read_text(path)))
+    if not lines:
+        raise ValueError(f"{path}: the file has no rows.")
+    labels = _parse_labels(path, lines)
+    pairs = np.concatenate([_parse_pairs(path, batch) for batch in _batches(lines)])
+    starts = np.cumsum([0, *(line.pairs.count(":") for line in lines)])
+    base = int(pairs["index"].min(initial=1))
+    x = scipy.sparse.csr_array(
+        (pairs["value"].copy(), pairs["index"] - base, starts),
+        shape=(len(lines), pairs["index"].max(initial=0) + 1 - base),
+    )
+    x.sort_indices()
+    if not x.has_canonical_format:
+        rows = np.repeat(np.arange(len(lines)), np.diff(starts))
+        first = np.argmax((np.diff(rows) == 0) & (np.diff(x.indices) == 0))
+        _refuse(path, lines[rows[first]], f"index {x.indices[first] + base} is repeated")
+    return Dataset(x, labels, base)
+
+
+def align(data: Dataset, index_base: int, width: int) -> tuple[Dataset, int]:
+    """Gives a LIBSVM file the columns of a training set.
+
+    Returns:
+        The aligned rows, and the number of features that were dropped as unknown to training.
+    """
+    assert data.index_base is not None
+    entries = data.x.tocoo()
+    columns = entries.col + (data.index_base - index_base)
+    known = (columns >= 0) & (columns < width)
+    x = scipy.sparse.csr_array(
+        (entries.data[known], (entries.row[known], columns[known])), shape=(data.x.shape[0], width)
+    )
+    return Dataset(x, data.labels, index_base), len(np.unique(columns[~known]))
+
+
+def _refuse(path: Path, line: _Line, cause: str) -> NoReturn:
+    raise ValueError(f"{path}, line {line.number}: {cause}.") from None
+
+
+def _quote(token: str) -> str:
+    return repr(token if len(token) <= 40 else token[:37] + "...")
+
+
+def _split_lines(text: str) -> Iterator[_Line]:
+    for number, line in enumerate(text.split("\n"), start=1):
+        # The label is split off first, since it may contain "#", as "C#" does.
+        label, pairs, *_ = *line.split(maxsplit=1), "", ""
+        if label and not label.startswith("#"):
+            yield _Line(number, label, pairs.partition("#")[0])
+
+
+def _parse_labels(path: Path, lines: list[_Line]) -> list[Label]:
+    parsed: dict[str, Label] = {}
+    for line in lines:
+        if line.label in parsed:
+            continue
+        shown = _quote(line.label)
+        if ":" in line.label:
+            _refuse(path, line, f"the line starts with {shown}, not with a label and a space")
+        if "," in line.label or ";" in line.label:
+            _refuse(path, line, f"{shown} is several labels or a table's row; give one label a row")
+        if line.label.lower() == "nan":
+            _refuse(path, line, f"the label is missing ({shown})")
+        parsed[line.label] = parse_label(line.label)
+    # A label alone is a row of zeros, but a lone word among numbered classes is a title.
+    with_pairs = {parsed[line.label] for line in lines if line.pairs}
+    if not any(isinstance(label, str) for label in with_pairs):
+        for line in lines:
+            if with_pairs and isinstance(parsed[line.label], str):
+                cause = f"{_quote(line.label)} stands alone, and the other labels are numbers"
+                _refuse(path, line, f"{cause}; start a comment with #")
+    return [parsed[line.label] for line in lines]
+
+
+def _batches(lines: list[_Line]) -> Iterator[list[_Line]]:
+    start = size = 0
+    for stop, line in enumerate(lines, start=1):
+        size += len(line.pairs)
+        if size >= _BATCH_CHARACTERS or stop == len(lines):
+            yield lines[start:stop]
+            start, size = stop, 0
+
+
+def _parse_pairs(path: Path, lines: list[_Line]) -> np.ndarray:
+    pairs = _try_pairs(" ".join(line.pairs for line in lines))
+    if pairs is not None:
+        return pairs
+    line = next(line for line in lines if _try_pairs(line.pairs) is None)
+    token = next(token for token in line.pairs.split() if _try_pairs(token) is None)
+    _refuse(path, line, f"{_quote(token)} {_diagnose(token, token == line.pairs.split()[0])}")
+
+
+def _try_pairs(text: str) -> np.ndarray | None:
+    """The index:value pairs in `text`, or None if any token is not a valid one."""
+    tokens = text.replace("\N{MINUS SIGN}", "-").split()
+    if not tokens:
+        return np.empty(0, _PAIR)
+    try:
+        pairs = np.loadtxt(tokens, _PAIR, delimiter=":", comments=None, ndmin=1)
+    except ValueError:
+        return None
+    index = pairs["index"]
+    valid = index.min() >= 0 and index.max() <= _MAX_INDEX and np.isfinite(pairs["value"]).all()
+    return pairs if valid else None
+
+
+def _diagnose(token: str, follows_label: bool) -> str:
+    index, colon, value = token.partition(":")
+    if index == "qid":
+        return "marks a candidate list, and qid lists are not supported"
+    if not colon and follows_label:
+        return "is not index:value; the line has several labels, is cut off or is not LIBSVM"
+    if not value:
+        return "is not index:value; the line is cut off or has a stray space"
+    if not (index.isascii() and index.isdigit()):
+        return "does not start with an index, a whole number from 0"
+    if float(index) > _MAX_INDEX:
+        return f"has an index above the limit of {_MAX_INDEX}; renumber the features"
+    try:
+        if not math.isfinite(float(value)):
+            return "has a value that is not finite"
+    except ValueError:
+        if "," in value:
+            return "has a comma; write decimals with a point, and put spaces between pairs"
+    return "has a value that is cut off or not a number"
