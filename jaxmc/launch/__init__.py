@@ -1,0 +1,1 @@
+"""The command line, `python -m jaxmc.launch`. It has no Python interface."""

@@ -1,0 +1,197 @@
+"""Everything that a config asks for, read and validated before any solver is compiled."""
+
+import dataclasses
+import hashlib
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import jaxmc
+from jaxmc import solvers
+from jaxmc._inputs import require_memory
+from jaxmc.data import bundled, libsvm
+from jaxmc.data.dataset import Dataset, class_indices, find_classes
+from jaxmc.data.scaling import fit_scaling
+from jaxmc.launch.config import Config
+from jaxmc.launch.optimizers import make_optimizer
+from jaxmc.model import Label, Scaling
+from jaxmc.problem import Problem
+
+_OTHER_FORMATS = {".csv", ".tsv", ".xls", ".xlsx", ".parquet", ".npy", ".npz"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Split:
+    """Scaled (n, d) features and (n,) class indices; −1 is a label unknown to training."""
+
+    x: np.ndarray
+    y: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
+    """A run that is ready to start. `rows` are those to leave out, ascending; None is all."""
+
+    config: Config
+    problem: Problem
+    solver: solvers.Solver | None
+    train: Split
+    test: Split | None
+    rows: np.ndarray | None
+    classes: tuple[Label, ...]
+    scaling: Scaling
+    index_base: int | None
+    data_digest: str
+
+
+def prepare(config: Config) -> Job:
+    """Reads and scales the data, and builds the problem and the solver.
+
+    Raises:
+        ValueError: naming the key or file, and the cause.
+    """
+    solver = _make_solver(config)
+    train = _read("data.train", config.data.train)
+    classes = find_classes(train.labels)
+    if train.x.shape[1] == 0:
+        raise ValueError(f"{config.data.train}: no line has an index:value pair; is it LIBSVM?")
+    if len(classes) < 2:
+        raise ValueError(f"{config.data.train}: every label is {classes[0]!r}; two are needed.")
+    datasets = {"data.train": train}
+    if config.data.test is not None:
+        datasets["data.test"] = _read_test(config.data.test, train, classes)
+    num_rows = sum(len(data.labels) for data in datasets.values())
+    _check_memory(num_rows, train.x.shape[1], len(classes))
+
+    scaling = fit_scaling(train.x.toarray(), config.data.scale, config.data.intercept)
+    splits = {
+        key: _split(key, data, scaling, classes, config.dtype) for key, data in datasets.items()
+    }
+    return Job(
+        config=config,
+        problem=_make_problem(config, splits["data.train"], classes),
+        solver=solver,
+        train=splits["data.train"],
+        test=splits.get("data.test"),
+        rows=_choose_rows(config, len(train.labels)),
+        classes=classes,
+        scaling=scaling,
+        index_base=train.index_base,
+        data_digest=_digest(list(datasets.values())),
+    )
+
+
+def _make_solver(config: Config) -> solvers.Solver | None:
+    table = config.solver
+    if table.optimizer is not None:
+        return solvers.Primal(make_optimizer(table.optimizer, table.parameters, config.seed))
+    methods = {"auto": None, "newton": solvers.Newton(), "dual_ascent": solvers.DualAscent()}
+    return methods[table.method]
+
+
+def _read(key: str, source: str) -> Dataset:
+    if source in bundled.NAMES:
+        return bundled.load_bundled(source)
+    path = Path(source)
+    if not path.exists():
+        raise ValueError(
+            f"{key}: {path} does not exist. Give a LIBSVM file, or one of "
+            f"{', '.join(bundled.NAMES)}."
+        )
+    try:
+        return libsvm.read_libsvm(path)
+    except ValueError as error:
+        if _OTHER_FORMATS & {suffix.lower() for suffix in path.suffixes}:
+            raise ValueError(f"{key}: only LIBSVM files are supported. {error}") from None
+        raise
+
+
+def _read_test(source: str, train: Dataset, classes: tuple[Label, ...]) -> Dataset:
+    test, width = _read("data.test", source), train.x.shape[1]
+    if test.index_base is not None:
+        base = test.index_base if train.index_base is None else train.index_base
+        test, dropped = libsvm.align(test, base, width)
+        if dropped:
+            _note(f"data.test has {dropped} feature(s) beyond those of training; they are ignored.")
+    elif test.x.shape[1] != width:
+        raise ValueError(f"data.test has {test.x.shape[1]} features, and data.train has {width}.")
+    unknown = np.flatnonzero(class_indices(test.labels, classes) < 0)
+    if unknown.size:
+        example = f"such as {test.labels[unknown[0]]!r}"
+        if unknown.size == len(test.labels):
+            raise ValueError(f"data.test has only labels that data.train lacks, {example}.")
+        _note(
+            f"data.test has {unknown.size} row(s) with a label that data.train lacks, {example}; "
+            "they count as errors."
+        )
+    return test
+
+
+def _check_memory(num_rows: int, width: int, num_classes: int) -> None:
+    # Scaling and the move to the device hold four copies of the features at the peak, and a
+    # solver holds several iterates.
+    advice = "use fewer rows or features, and renumber indices that have wide gaps."
+    require_memory("dense features", (num_rows, width), 4, advice)
+    advice = "use fewer classes; each distinct label is one."
+    require_memory("scores and parameters", (num_rows + width, num_classes), 8, advice)
+
+
+def _split(
+    key: str, data: Dataset, scaling: Scaling, classes: tuple[Label, ...], dtype: str
+) -> Split:
+    with np.errstate(over="ignore", invalid="ignore"):
+        x = scaling(data.x.toarray()).astype(dtype, copy=False)
+        finite = np.isfinite(np.einsum("nd,nd->n", x, x))
+    if not finite.all():
+        raise ValueError(
+            f"{key}: the squared length of row {np.argmin(finite)} overflows {dtype}; "
+            "set data.scale, or correct the row."
+        )
+    return Split(x, class_indices(data.labels, classes))
+
+
+def _make_problem(config: Config, train: Split, classes: tuple[Label, ...]) -> Problem:
+    model, size = config.model, len(classes)
+    if model.class_cost is not None and {len(model.class_cost), *map(len, model.class_cost)} != {
+        size
+    }:
+        raise ValueError(f"model.class_cost must have {size} rows of {size}, one for each class.")
+    try:
+        return jaxmc.make_problem(
+            train.x,
+            train.y,
+            loss=model.make_loss(),
+            C=model.C,
+            lam=model.lam,
+            class_cost=model.class_cost,
+            num_classes=size,
+        )
+    except ValueError as error:
+        raise ValueError(f"[model]: {error}") from None
+
+
+def _choose_rows(config: Config, num_rows: int) -> np.ndarray | None:
+    rows = config.loo.rows
+    if rows is None or config.experiment != "leave_one_out":
+        return None
+    if isinstance(rows, int):
+        if rows > num_rows:
+            raise ValueError(f"loo.rows asks for {rows} rows, and data.train has {num_rows}.")
+        return np.sort(np.random.default_rng(config.seed).choice(num_rows, rows, replace=False))
+    if max(rows) >= num_rows:
+        raise ValueError(f"loo.rows has {max(rows)}, and the rows are 0 to {num_rows - 1}.")
+    return np.unique(rows)
+
+
+def _digest(datasets: list[Dataset]) -> str:
+    digest = hashlib.sha256()
+    for data in datasets:
+        digest.update(repr((data.x.shape, data.index_base, data.labels)).encode())
+        for array in (data.x.indptr.astype(np.int64), data.x.indices.astype(np.int64), data.x.data):
+            digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def _note(message: str) -> None:
+    print(f"note: {message}", file=sys.stderr)

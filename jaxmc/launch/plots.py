@@ -1,0 +1,113 @@
+"""The plots. matplotlib is imported late, and without pyplot, so no display is needed."""
+
+import contextlib
+import importlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, BinaryIO
+
+import numpy as np
+
+from jaxmc.loo import LeaveOneOut
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_BLUE, _RED, _GREY = "#0072b2", "#d55e00", "#777777"
+
+
+@contextlib.contextmanager
+def preloading() -> Iterator[None]:
+    """Imports matplotlib while the block waits for XLA, which releases the interpreter."""
+
+    def load() -> None:
+        for module in ("matplotlib.figure", "matplotlib.backends.backend_agg"):
+            importlib.import_module(module)
+
+    thread = threading.Thread(target=load)
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()
+
+
+def render(draw: Callable[["Axes"], None], title: str, file: BinaryIO) -> None:
+    """Writes the PNG of `draw`. The title is plain text, whatever it contains."""
+    from matplotlib import rc_context
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+
+    with rc_context({"text.usetex": False, "agg.path.chunksize": 3000}):
+        # Fixed margins, since a layout engine would draw everything twice.
+        figure = Figure(figsize=(7, 5.6), dpi=120)
+        axes = figure.add_axes((0.11, 0.21, 0.86, 0.72))
+        draw(axes)
+        figure.text(0.54, 0.955, title, ha="center", size=12, parse_math=False)
+        figure.legend(loc="lower center", ncols=2, frameon=False, fontsize=9)
+        FigureCanvasAgg(figure).print_png(file, pil_kwargs={"compress_level": 3})
+
+
+def training_margins(axes: "Axes", margin: np.ndarray) -> None:
+    """The sorted margins, which unlike a histogram show both the tail and the rows at 1."""
+    margin = np.sort(margin)
+    share = 100 * np.arange(1, len(margin) + 1) / len(margin)
+    for keep, colour, name in [(margin > 0, _BLUE, "right"), (margin <= 0, _RED, "wrong or tied")]:
+        label = f"{name} ({keep.sum():,})"
+        axes.plot(margin[keep], share[keep], ".", color=colour, markersize=4, label=label)
+    axes.axvline(0, color="black", linewidth=0.8)
+    axes.axvline(1, color=_GREY, linewidth=0.8, linestyle="--", label="margin 1")
+    axes.set(xlabel="training margin", ylabel="rows with at most this margin (%)")
+
+
+def distances(axes: "Axes", loo: LeaveOneOut, bound: np.ndarray) -> None:
+    """How far each removal moves the solution, against Zhang (2004), Lemma A.1."""
+    low = np.maximum(loo.distance - loo.distance_error, 0)
+    high = loo.distance + loo.distance_error
+    _intervals(axes, bound, low, high, ~loo.refitted, _GREY, "screened: certified range")
+    _intervals(axes, bound, low, high, loo.refitted, _BLUE, None)
+    _points(axes, bound, loo.distance, loo.refitted, _BLUE, "refitted, with certified range")
+    axes.axline((0, 0), slope=1, color="black", linewidth=0.8, label="distance = bound")
+    axes.set(xlabel="bound of Lemma A.1", ylabel="measured distance ‖Wᵏ − W‖")
+
+
+def held_out_margins(axes: "Axes", loo: LeaveOneOut, train: np.ndarray) -> None:
+    """Each row's margin when held out, against its margin in training."""
+    low, high = loo.margin - loo.score_error, loo.margin + loo.score_error
+    _intervals(axes, train, low, high, ~loo.refitted, _GREY, "screened: certified range")
+    for keep, colour, name in [
+        (loo.refitted & (loo.margin > 0), _BLUE, "refitted, right"),
+        (loo.refitted & (loo.margin <= 0), _RED, "refitted, wrong"),
+    ]:
+        _intervals(axes, train, low, high, keep, colour, None)
+        _points(axes, train, loo.margin, keep, colour, name)
+    axes.axline((0, 0), slope=1, color="black", linewidth=0.8, label="no change")
+    axes.axhline(0, color="black", linewidth=0.8, linestyle=":")
+    axes.set(xlabel="training margin", ylabel="held-out margin")
+
+
+def _points(
+    axes: "Axes", x: np.ndarray, y: np.ndarray, keep: np.ndarray, colour: str, name: str
+) -> None:
+    if keep.any():
+        label = f"{name} ({keep.sum():,})"
+        axes.plot(x[keep], y[keep], ".", color=colour, markersize=4, label=label)
+
+
+def _intervals(
+    axes: "Axes",
+    x: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+    keep: np.ndarray,
+    colour: str,
+    name: str | None,
+) -> None:
+    """Vertical bars with no centre: a screened row's estimate is no likelier than the rest."""
+    if keep.any():
+        # One line broken by NaN draws many times faster than a collection of segments.
+        ends = np.column_stack([low, high, np.full(len(x), np.nan)])[keep].ravel()
+        label = name and f"{name} ({keep.sum():,})"
+        axes.plot(
+            np.repeat(x[keep], 3), ends, "_-", color=colour, lw=0.6, ms=3, alpha=0.5, label=label
+        )

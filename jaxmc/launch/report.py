@@ -1,0 +1,107 @@
+"""What an experiment found, and its forms as JSON, CSV and text."""
+
+import csv
+import dataclasses
+import io
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxmc.model import Model
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# A spreadsheet takes text that starts with one of these for a formula. The apostrophe, which
+# prevents that, is listed too so that the escape can be undone.
+_ESCAPED_STARTS = ("=", "+", "-", "@", "'")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Report:
+    """An experiment's findings.
+
+    Attributes:
+        model: None if the fit is not finite.
+        results: the fields of results.json.
+        columns: those of rows.csv.
+        plots: for each file name, a function that draws on an Axes.
+        summary: (name, text) lines for the terminal.
+        shortfalls: one message for each thing that did not converge.
+    """
+
+    model: Model | None
+    results: dict[str, Any]
+    columns: dict[str, Any]
+    plots: dict[str, Callable[["Axes"], None]]
+    summary: list[tuple[str, str]]
+    shortfalls: list[str]
+
+
+def to_json(results: Mapping[str, Any]) -> str:
+    """Strict JSON: a number that is not finite becomes null.
+
+    >>> json.loads(to_json({"gap": np.float32("inf"), "steps": np.int32(3)}))
+    {'gap': None, 'steps': 3}
+    """
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic | jax.Array):
+            value = value.tolist()
+        if isinstance(value, Mapping):
+            return {key: plain(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(plain(results), indent=2, allow_nan=False) + "\n"
+
+
+def to_csv(columns: Mapping[str, Any]) -> str:
+    """One line for each row, under a header. Numbers keep all their digits."""
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, bool):
+            return "true" if value else "false"
+        return (
+            f"'{value}" if isinstance(value, str) and value.startswith(_ESCAPED_STARTS) else value
+        )
+
+    cells = [map(cell, np.asarray(column, dtype=object).tolist()) for column in columns.values()]
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([columns, *zip(*cells, strict=True)])
+    return text.getvalue()
+
+
+def to_table(lines: Sequence[Sequence[str]]) -> str:
+    """Left-aligned columns."""
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def to_text(report: Report) -> str:
+    """The summary, then each bound beside what was measured."""
+    lines = [("bound", "on", "measured", "at most", "LOO error at most")]
+    for bound in report.results.get("bounds", {}).values():
+        measured = error = "-"
+        if bound["measured_interval"] is not None:
+            measured = format_interval(bound["measured_interval"], ".4g")
+        elif bound["measured"] is not None:
+            measured = f"{bound['measured']:.4g}"
+        if bound["error_bound"] is not None:
+            error = "vacuous" if bound["vacuous"] else f"{bound['error_bound']:.2%}"
+        lines.append((bound["source"], bound["quantity"], measured, f"{bound['value']:.4g}", error))
+    return to_table(report.summary) + ("\n\n" + to_table(lines) if len(lines) > 1 else "")
+
+
+def format_interval(ends: Sequence[float], spec: str) -> str:
+    """Both ends, or one number where they agree to the digits shown.
+
+    >>> format_interval((0.04, 0.05), ".0%"), format_interval((1.0001, 1.0002), ".3g")
+    ('4% to 5%', '1')
+    """
+    return " to ".join(dict.fromkeys(format(end, spec) for end in ends))

@@ -1,0 +1,321 @@
+"""The launcher from its flags to its files, run in this process."""
+
+import csv
+import dataclasses
+import errno
+import json
+import os
+from pathlib import Path
+
+import jax
+import matplotlib.image
+import numpy as np
+import pytest
+from absl.testing import flagsaver
+from sklearn.datasets import dump_svmlight_file, load_iris
+from sklearn.linear_model import LogisticRegression
+
+import jaxmc
+from jaxmc.launch import __main__ as cli
+from jaxmc.launch import fit, plots
+
+X, Y = load_iris(return_X_y=True)
+IRIS = """
+experiment = "fit"
+data = { train = "iris", scale = "standard" }
+model = { loss = "max_ent", C = 1 }
+"""
+LOO = "--config.experiment=leave_one_out"
+OUT = Path("out")
+
+
+@pytest.fixture
+def launch(tmp_path, monkeypatch, capsys):
+    """Runs a command line in an empty folder, checks its exit status and returns its output."""
+    monkeypatch.chdir(tmp_path)
+    Path("iris.toml").write_text(IRIS)
+
+    def launch(flags="", status=0, start="--config iris.toml --workdir out"):
+        with flagsaver.flagsaver():
+            try:
+                result = cli.main(cli.parse_flags(["launch", *start.split(), *flags.split()]))
+            except SystemExit as stop:
+                result = stop.code
+        printed = capsys.readouterr()
+        assert result == status, printed.err
+        return printed
+
+    return launch
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    """Drawing is most of the time of a run that is already compiled."""
+    monkeypatch.setattr(plots, "render", lambda draw, title, file: None)
+
+
+def results():
+    return json.loads((OUT / "results.json").read_text(), parse_constant=pytest.fail)
+
+
+def column(name, kind=float):
+    with (OUT / "rows.csv").open(encoding="utf-8", newline="") as file:
+        return np.array([kind(row[name]) for row in csv.DictReader(file)])
+
+
+def contents(folder=OUT):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def write_libsvm(name, x, labels, base=1):
+    pairs = [" ".join(f"{j}:{v}" for j, v in enumerate(row, base) if v) for row in x]
+    lines = [f"{label} {text}\n" for label, text in zip(labels, pairs, strict=True)]
+    Path(name).write_text("".join(lines), encoding="utf-8")
+
+
+def standardised():
+    return np.column_stack([(X - X.mean(axis=0)) / X.std(axis=0), np.ones(len(X))])
+
+
+def logistic_regression(x, y):
+    return LogisticRegression(fit_intercept=False, solver="newton-cg", tol=1e-9).fit(x, y)
+
+
+def test_fit_agrees_with_scikit_learn(launch):
+    printed = launch("--config.solver.tol 1e-12")
+    x = standardised()
+    peer = logistic_regression(x, Y)
+    losses = -peer.predict_log_proba(x)[np.arange(150), Y]
+    found = results()
+    assert found["primal_value"] == pytest.approx((losses.sum() + (peer.coef_**2).sum() / 2) / 150)
+    assert found["train_error"] == pytest.approx(1 - peer.score(x, Y))
+    assert (found["format_version"], found["converged"]) == (1, True)
+    assert found["versions"]["jax"] == jax.__version__
+    assert f"{found['train_error']:.2%}" in printed.out
+    np.testing.assert_allclose(column("loss"), losses, atol=1e-5)
+    np.testing.assert_array_equal(column("margin") > 0, peer.predict(x) == Y)
+    assert set(column("certified", str)) == {"true"}
+    model = jaxmc.load(OUT / "model.npz")
+    np.testing.assert_allclose(jaxmc.probabilities(model, X), peer.predict_proba(x), atol=1e-5)
+    assert matplotlib.image.imread(OUT / "margins.png").std() > 0
+
+
+@pytest.mark.parametrize("need", ["scores", "predictions"])
+def test_leave_one_out_agrees_with_refits(launch, need):
+    printed = launch(f"{LOO} --config.loo.need={need}")
+    x, found = standardised(), results()
+    full = logistic_regression(x, Y).coef_
+    margin, distance = column("margin"), column("distance")
+    for k in np.argsort(margin)[[0, 1, 2, 5, 20, 100]]:
+        refit = logistic_regression(np.delete(x, k, axis=0), np.delete(Y, k)).coef_
+        scores, moved = refit @ x[k], np.linalg.norm(refit - full)
+        exact = scores[Y[k]] - np.delete(scores, Y[k]).max()
+        assert abs(margin[k] - exact) <= column("score_error")[k] + 1e-6
+        assert abs(distance[k] - moved) <= column("distance_error")[k] + 1e-6
+        assert moved <= column("distance_bound")[k] + 1e-6
+        assert column("prediction")[k] == scores.argmax()
+    assert column("row").tolist() == list(range(150))
+    assert set(column("certified", str)) == {"true"}
+    assert found["loo_error"] == pytest.approx(np.mean(column("prediction") != Y))
+    assert found["loo_error_interval"] == pytest.approx([found["loo_error"]] * 2)
+    assert found["bounds"]
+    for bound in found["bounds"].values():
+        assert bound["measured_interval"][0] <= bound["value"]
+        assert bound["source"] in printed.out
+    assert "150/150" in printed.err
+    for name in ("distances.png", "margins.png"):
+        assert matplotlib.image.imread(OUT / name).std() > 0
+
+
+@pytest.mark.usefixtures("no_plots")
+class TestRuns:
+    def test_chosen_rows_come_in_input_order(self, launch):
+        launch(f"{LOO} --config.loo.rows=[133,3,70] --config.solver.tol=1e-8")
+        assert column("row").tolist() == [3, 70, 133]
+        assert column("label").tolist() == [0, 1, 2]
+        samples = []
+        for seed in (0, 0, 1):
+            launch(f"{LOO} --config.loo.rows=3 --config.seed={seed} --overwrite")
+            samples.append(column("row").tolist())
+        assert samples[0] == samples[1] != samples[2] == sorted(samples[2])
+
+    @pytest.mark.parametrize(
+        "solver",
+        [
+            "method=newton",
+            "method=dual_ascent",
+            "method=primal optimizer=lbfgs memory_size=5",
+            "method=primal optimizer=sgd learning_rate=0.5 momentum=0.9 nesterov=true",
+        ],
+    )
+    def test_every_solver_finds_the_optimum(self, launch, solver):
+        launch()
+        expected = results()["primal_value"]
+        launch("--overwrite" + "".join(f" --config.solver.{item}" for item in solver.split()))
+        assert results()["primal_value"] == pytest.approx(expected, rel=2e-6)
+
+    def test_loss_parameters_and_costs_reach_the_problem(self, launch):
+        cost = "[[0,1,3],[2,0,1],[1,4,0]]"
+        launch(f"--config.model.class_cost={cost} --config.model.margin=2 --config.model.lam=0.1")
+        problem = jaxmc.make_problem(
+            standardised(), Y, loss=jaxmc.MaxEnt(margin=2.0), lam=0.1, class_cost=json.loads(cost)
+        )
+        params = jaxmc.load(OUT / "model.npz").params
+        expected = float(jaxmc.primal_objective(problem, params))
+        assert results()["primal_value"] == pytest.approx(expected)
+        assert column("loss").mean() + 0.05 * (params**2).sum() == pytest.approx(expected)
+
+    def test_float32_leaves_the_settings_as_they_were(self, launch):
+        launch("--config.dtype=float32")
+        assert jaxmc.load(OUT / "model.npz").params.dtype == np.float32
+        assert jax.config.jax_enable_x64
+
+    @pytest.mark.parametrize("scale", ["none", "standard", "max_abs", "unit_norm"])
+    def test_the_saved_model_repeats_the_predictions_on_raw_rows(self, launch, scale):
+        write_libsvm("train.svm", X, np.array([100, 3, 7])[Y])
+        launch(f"--config.data.train=train.svm --config.data.scale={scale}")
+        model = jaxmc.load(OUT / "model.npz")
+        assert (model.labels, model.index_base) == ((3, 7, 100), 1)
+        predicted = np.array(model.labels)[jaxmc.predict(model, X)]
+        np.testing.assert_array_equal(predicted, column("prediction", int))
+        assert np.mean(predicted != column("label", int)) == results()["train_error"] < 0.34
+
+    def test_the_test_file_uses_the_index_base_and_labels_of_training(self, launch):
+        write_libsvm("train.svm", X, Y, base=0)
+        test = np.column_stack([0 * X[:, 0], X[:, 1:], np.ones((150, 2))])
+        labels = np.where(np.arange(150) < 5, 9.0, Y)
+        write_libsvm("test.svm", test, labels, base=0)
+        printed = launch("--config.data.train=train.svm --config.data.test=test.svm")
+        model = jaxmc.load(OUT / "model.npz")
+        assert model.index_base == 0
+        expected = np.mean(np.asarray(jaxmc.predict(model, test[:, :4])) != labels)
+        assert results()["test_error"] == expected
+        assert "2 feature(s)" in printed.err
+        assert "5 row(s) with a label" in printed.err
+
+    @pytest.mark.parametrize("experiment", ["fit", "leave_one_out"])
+    def test_stopping_short_is_written_and_exits_3(self, launch, experiment):
+        flags = "--config.solver.method=dual_ascent --config.solver.max_steps=1"
+        printed = launch(f"{flags} --config.experiment={experiment}", status=3)
+        assert (results()["converged"], results()["status"]) == (False, "step_cap")
+        certified = column("certified", str) == "true"
+        assert len(certified) == 150 > certified.sum()
+        assert "did not converge" in printed.err
+
+    def test_each_run_gets_a_fresh_folder_by_default(self, launch):
+        for _ in range(2):
+            launch(start="--config iris.toml")
+        assert len(list(Path("runs").glob("iris-*/results.json"))) == 2
+
+    def test_the_written_config_repeats_the_run(self, launch):
+        launch("--config.model.C=3")
+        before = contents()
+        launch(start="--config out/config.toml --workdir out")
+        for name in ("config.toml", "rows.csv"):
+            assert contents()[name] == before[name]
+
+    def test_another_run_is_replaced_only_on_request(self, launch):
+        dump_svmlight_file(X, Y, "train.svm")
+        data = "--config.data.train=train.svm"
+        launch(f"{data} {LOO}")
+        (OUT / "notes.txt").write_text("mine")
+        before = contents()
+        assert "another config" in launch(data, status=2).err
+        dump_svmlight_file(X + 1e-9, Y, "train.svm")
+        assert "other data" in launch(f"{data} {LOO}", status=2).err
+        assert contents() == before
+        launch(f"{data} --overwrite")
+        assert set(contents()) == set(before) - {"distances.png"}
+
+    def test_other_files_of_the_same_name_are_replaced_only_on_request(self, launch):
+        OUT.mkdir()
+        for name in ("rows.csv", "distances.png"):
+            (OUT / name).write_text("mine")
+        assert "holds rows.csv," in launch(status=2).err
+        assert contents() == {"rows.csv": b"mine", "distances.png": b"mine"}
+        launch("--overwrite")
+        assert (len(column("row")), contents()["distances.png"]) == (150, b"mine")
+
+    def test_a_folder_taken_during_the_run_loses_nothing(self, launch, monkeypatch):
+        def take_then_solve(job, solve=fit.solve):
+            OUT.mkdir()
+            (OUT / "rows.csv").write_text("mine")
+            return solve(job)
+
+        monkeypatch.setattr(fit, "solve", take_then_solve)
+        launch()
+        assert contents() == {"rows.csv": b"mine"}
+        assert len(list(Path("runs").glob("*/results.json"))) == 1
+
+    def test_a_full_disk_is_reported_after_the_table(self, launch, monkeypatch):
+        def fsync(descriptor):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        monkeypatch.setattr(os, "fsync", fsync)
+        printed = launch(status=1)
+        assert "train error" in printed.out
+        assert "No space left" in printed.err
+        assert contents() == {}
+
+
+def test_a_fit_that_is_not_finite_still_gives_strict_json(launch, monkeypatch):
+    def diverge(job, solve=fit.solve):
+        solution = solve(job)
+        return dataclasses.replace(
+            solution, params=solution.params * np.nan, gap=np.inf, status=jaxmc.Status.NON_FINITE
+        )
+
+    monkeypatch.setattr(fit, "solve", diverge)
+    launch(status=3)
+    assert results()["gap"] is results()["train_error"] is None
+    assert "model.npz" not in contents()
+
+
+def test_formulas_in_labels_and_names_stay_text(launch):
+    write_libsvm("$x^$.svm", X, np.array(["=1+1", "$x^2", "-1"])[Y])
+    launch("--config.data.train=$x^$.svm")
+    assert column("label", str)[::50].tolist() == ["'=1+1", "$x^2", "-1"]
+    assert results()["labels"] == [-1, "$x^2", "=1+1"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "content", "message"),
+    [
+        ("--wrkdir=a", "", "Did you mean: workdir"),
+        ("stray", "", "unexpected argument 'stray'"),
+        ("--config.model.C", "", "needs a value"),
+        ("--config=", "", "--config is required"),
+        ("--config=absent/a.toml", "", "a.toml: cannot be read"),
+        ("--config.model.Cc=1", "", "nearest valid one is model.C"),
+        ("--config.model.scale -1", "", "scale"),
+        ("--config.model.class_cost=[[0,1],[1,0]]", "", "class_cost must have 3 rows of 3"),
+        ("--config.model.class_cost=[[0,1,1],[1,0,-1],[1,1,0]]", "", "class_cost"),
+        ("--config.solver.method=primal --config.solver.optimizer=adam", "", "learning_rate"),
+        (f"{LOO} --config.loo.rows=[150]", "", "rows are 0 to 149"),
+        (f"{LOO} --config.loo.rows=151", "", "asks for 151 rows"),
+        ("--workdir=iris.toml/out", "", "not a writable folder"),
+        ("--config.data.train=digit", "", "one of digits"),
+        ("--config.data.train=.", "", "cannot be read"),
+        ("--config.data.train=a.csv", "x,y\n1,2\n", "only LIBSVM files are supported"),
+        ("--config.data.train=a.svm", "1 1:1\n2 1:\n", "a.svm, line 2"),
+        ("--config.data.train=a.svm", "1 1:1\n1.0 1:2\n", "every label is 1"),
+        ("--config.data.train=a.svm", "1\n2\n", "no line has an index:value pair"),
+        ("--config.data.train=a.svm", "1 1:1\n2 2000000000:1\n" * 500, "GB, and this machine has"),
+        (
+            "--config.data.scale=none --config.data.train=a.svm",
+            "1 1:1\n2 1:1e200",
+            "row 1 overflows",
+        ),
+        ("--config.data.test=a.svm", "cat 1:1\n", "only labels that data.train lacks"),
+        ("--config.data.test=wine", "", "data.test has 13 features"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_bad_input_gets_one_line_and_writes_nothing(launch, flags, content, message):
+    for name in ("a.svm", "a.csv"):
+        Path(name).write_text(content)
+    printed = launch(flags, status=2)
+    (line,) = printed.err.splitlines()
+    assert line.startswith("error: ")
+    assert message in line
+    assert not OUT.exists()
