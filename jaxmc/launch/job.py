@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxmc
 from jaxmc import solvers
-from jaxmc._inputs import require_memory
+from jaxmc._inputs import as_scalar, require_memory
 from jaxmc.data import bundled, libsvm
 from jaxmc.data.dataset import Dataset, class_indices, find_classes
 from jaxmc.data.scaling import fit_scaling
@@ -51,6 +51,9 @@ def prepare(config: Config) -> Job:
     Raises:
         ValueError: naming the key or file, and the cause.
     """
+    for key, tol in [("solver.tol", config.solver.tol), ("loo.score_tol", config.loo.score_tol)]:
+        if tol is not None:
+            as_scalar(tol, f"{key} in {config.dtype}", config.dtype)
     solver = _make_solver(config)
     train = _read("data.train", config.data.train)
     classes = find_classes(train.labels)

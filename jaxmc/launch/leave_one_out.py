@@ -44,6 +44,11 @@ def run(job: Job) -> Report:
             progress=update,
         )
     solution = jax.device_get(loo.solution)
+    if first is not None:
+        # The polished solution's status is for the default tolerance, not the user's.
+        met = solution.gap <= config.solver.tol * solution.primal_value
+        status = jaxmc.Status.CONVERGED if met else solution.status or first.status
+        solution = dataclasses.replace(solution, status=status)
     report = fit.describe(job, solution, loo)
 
     rows = loo.rows

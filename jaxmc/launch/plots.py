@@ -76,8 +76,9 @@ def held_out_margins(axes: "Axes", loo: LeaveOneOut, train: np.ndarray) -> None:
     low, high = loo.margin - loo.score_error, loo.margin + loo.score_error
     _intervals(axes, train, low, high, ~loo.refitted, _GREY, "screened: certified range")
     for keep, colour, name in [
-        (loo.refitted & (loo.margin > 0), _BLUE, "refitted, right"),
-        (loo.refitted & (loo.margin <= 0), _RED, "refitted, wrong"),
+        (loo.refitted & (low > 0), _BLUE, "refitted, right"),
+        (loo.refitted & (high < 0), _RED, "refitted, wrong"),
+        (loo.refitted & ~((low > 0) | (high < 0)), "black", "refitted, undecided"),
     ]:
         _intervals(axes, train, low, high, keep, colour, None)
         _points(axes, train, loo.margin, keep, colour, name)

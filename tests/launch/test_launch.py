@@ -202,6 +202,18 @@ class TestRuns:
         assert len(certified) == 150 > certified.sum()
         assert "did not converge" in printed.err
 
+    def test_leave_one_out_is_judged_at_the_tolerance_asked_for(self, launch):
+        launch(f"{LOO} --config.solver.tol=1e-30", status=3)
+        assert (results()["status"], results()["loo_rows"]["converged"]) == ("rounding_floor", 150)
+
+    def test_an_exact_tie_is_uncertified_and_exits_3(self, launch):
+        write_libsvm("train.svm", X * (np.arange(150) != 7)[:, None], Y)
+        data = "--config.data.train=train.svm --config.data.scale=max_abs"
+        printed = launch(f"{LOO} {data} --config.data.intercept=false", status=3)
+        assert np.flatnonzero(column("certified", str) == "false").tolist() == [7]
+        assert np.diff(results()["loo_error_interval"]) == pytest.approx(1 / 150)
+        assert "1 of 150 rows did not meet" in printed.err
+
     def test_each_run_gets_a_fresh_folder_by_default(self, launch):
         for _ in range(2):
             launch(start="--config iris.toml")
@@ -293,6 +305,7 @@ def test_formulas_in_labels_and_names_stay_text(launch):
         ("--config.solver.method=primal --config.solver.optimizer=adam", "", "learning_rate"),
         (f"{LOO} --config.loo.rows=[150]", "", "rows are 0 to 149"),
         (f"{LOO} --config.loo.rows=151", "", "asks for 151 rows"),
+        (f"{LOO} --config.dtype=float32 --config.loo.score_tol=1e-50", "", "loo.score_tol"),
         ("--workdir=iris.toml/out", "", "not a writable folder"),
         ("--config.data.train=digit", "", "one of digits"),
         ("--config.data.train=.", "", "cannot be read"),
