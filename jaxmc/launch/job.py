@@ -132,10 +132,10 @@ def _read_test(source: str, train: Dataset, classes: tuple[Label, ...]) -> Datas
 
 
 def _check_memory(num_rows: int, width: int, num_classes: int) -> None:
-    # Scaling and the move to the device hold four copies of the features at the peak, and a
+    # Scaling and the move to the device hold up to five copies of the features, and a
     # solver holds several iterates.
     advice = "use fewer rows or features, and renumber indices that have wide gaps."
-    require_memory("dense features", (num_rows, width), 4, advice)
+    require_memory("dense features", (num_rows, width), 5, advice)
     advice = "use fewer classes; each distinct label is one."
     require_memory("scores and parameters", (num_rows + width, num_classes), 8, advice)
 
