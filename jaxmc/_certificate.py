@@ -88,6 +88,28 @@ def certify(problem: Problem, params: Array, dual: Array) -> Certificate:
     )
 
 
+def amend(
+    problem: Problem, full: Certificate, rows: Array, dual: Array, removed: Array
+) -> Certificate:
+    """From a hinge's certificate, one for the problem without the row `removed`, at the same
+    parameters and with a new dual on some distinct rows. The other rows' terms are unchanged.
+
+    Only the ball of the result is meaningful: its `dual` and `primal_value` are those of `full`.
+    """
+    part, lone = problem._take(rows), problem._take(removed[None])
+    kept = jnp.where((rows == removed)[:, None], full.dual[rows], dual)
+    new = _certify_pair(part, full.params, kept)
+    old = _certify_pair(part, full.params, full.dual[rows])
+    own = _certify_pair(lone, full.params, full.dual[removed][None])
+    # Each error includes four roundings of its residual, so doubling covers the sum's own.
+    return full._replace(
+        residual=(full.residual + (new.residual - old.residual)) + (full.params - own.residual),
+        residual_error=2
+        * (full.residual_error + new.residual_error + old.residual_error + own.residual_error),
+        loss_gap=full.loss_gap + new.loss_gap,
+    )
+
+
 def duality_gap(problem: Problem, params: ArrayLike, dual: ArrayLike) -> Array:
     """A bound on P(params) - D(dual), and so on P(params) - min P; +inf for an infeasible dual.
 

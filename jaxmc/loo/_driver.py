@@ -8,13 +8,14 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxmc import _inputs
-from jaxmc.loo import _pivoting, _quasi_newton
+from jaxmc.loo import _dual_screen, _newton_screen, _pivoting, _quasi_newton
 from jaxmc.loo._ball import screen
 from jaxmc.loo._job import Job
 from jaxmc.loo._refit import refit_rows, resolve_score_tol
 from jaxmc.loo._result import LeaveOneOut, summarize
+from jaxmc.loo._working_set import Pairs
 from jaxmc.problem import Problem
-from jaxmc.solvers import Solution, Solver, _loop
+from jaxmc.solvers import Solution, Solver, _hessian, _loop
 
 # The share of the tolerance that the full solution's own error may use up.
 _POLISH = 0.1
@@ -66,10 +67,25 @@ def leave_one_out(
     if need == "predictions":
         score_tol = np.full_like(score_tol, np.inf)
     job = Job(problem, full, screen(problem, full), rows, score_tol, max_steps, progress)
-    if solver is None and np.isfinite(solution.gap):
-        (_quasi_newton if problem.loss.smooth else _pivoting).refit_rows(job)
+    if solver is None and np.isfinite(solution.gap) and len(job.pending()):
+        _fast_paths(job)
     refit_rows(job, generic)
     return summarize(job, rows, solution)
+
+
+def _fast_paths(job: Job) -> None:
+    """The methods that share one factorisation, where it is small enough."""
+    if job.problem.loss.smooth:
+        if _hessian.can_store(job.problem):
+            metric = _newton_screen.make_metric(job.problem, job.full)
+            _newton_screen.screen_rows(job, metric)
+            _quasi_newton.refit_rows(job, metric)
+        return
+    pairs = Pairs(job.problem, job.full)
+    if 2 * pairs.num_free <= _pivoting.MAX_SIZE:
+        if np.isinf(job.score_tol):
+            _dual_screen.screen_rows(job, pairs)
+        _pivoting.refit_rows(job, pairs)
 
 
 def _checked_rows(rows: Any, num_rows: int) -> np.ndarray:

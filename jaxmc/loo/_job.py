@@ -1,7 +1,6 @@
 """The host's record of a leave-one-out run: the best ball so far for each row."""
 
-import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -40,21 +39,6 @@ class Job:
         self._progress = progress
         self._close(np.unique(rows))
 
-    @property
-    def on_cpu(self) -> bool:
-        """Whether the problem lives on a CPU."""
-        return all(device.platform == "cpu" for device in self.full.params.devices())
-
-    def lanes(self, entries: int, most: int) -> int:
-        """How many refits to vmap, when each works on that many numbers at a time.
-
-        CPUs are fastest when a batch stays in their cache, and accelerators when it is large.
-        The result is a power of two, so that similar problems share compilations.
-        """
-        budget = 2**19 if self.on_cpu else 2**26
-        fitting = min(budget // entries, most, self.problem.num_rows)
-        return 1 << max(fitting.bit_length() - 1, 0)
-
     def pending(self) -> np.ndarray:
         """The rows that need more work, from the smallest ball up, so that lanes end together."""
         rows = np.flatnonzero(self._open)
@@ -90,25 +74,3 @@ class Job:
         self._open[rows] &= ~(self.converged(rows) | self.balls.final[rows])
         if self._progress is not None:
             self._progress(int(self._copies[~self._open].sum()), int(self._copies.sum()))
-
-
-def in_chunks(
-    kernel: Callable[[np.ndarray, int], Any], rows: np.ndarray, size: int
-) -> Iterator[tuple[np.ndarray, Any]]:
-    """Each chunk of rows, with the NumPy results of `kernel(padded chunk, real length)`.
-
-    The next chunk is dispatched before a result is fetched, so the device does not wait.
-    """
-    running: collections.deque[tuple[np.ndarray, Any]] = collections.deque()
-
-    def fetch() -> tuple[np.ndarray, Any]:
-        chunk, results = running.popleft()
-        return chunk, jax.tree.map(lambda result: np.asarray(result)[: len(chunk)], results)
-
-    for start in range(0, len(rows), size):
-        chunk = rows[start : start + size].astype(np.int32)
-        running.append((chunk, kernel(np.pad(chunk, (0, size - len(chunk)), "edge"), len(chunk))))
-        if len(running) > 1:
-            yield fetch()
-    while running:
-        yield fetch()

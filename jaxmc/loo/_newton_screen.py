@@ -13,9 +13,11 @@ import numpy as np
 from jax import Array
 
 from jaxmc._certificate import Certificate, bounded_violations, maximizer_error
-from jaxmc._rounding import gamma, matmul, norm
+from jaxmc._rounding import gamma, is_double, matmul, norm
 from jaxmc.features._dense import triangle_index
 from jaxmc.loo._ball import Ball, ball_around
+from jaxmc.loo._job import Job
+from jaxmc.loo._lanes import count_threads, in_chunks, on_cpu
 from jaxmc.problem import Problem
 from jaxmc.solvers import _hessian
 
@@ -74,8 +76,26 @@ def own_curvature(problem: Problem, full: Certificate, rows: Array) -> Array:
     return _hessian.edge_weights(part, curvature) * problem._row_costs[rows]
 
 
+def _each_times(matrices: Array, vectors: Array) -> Array:
+    return (matrices * vectors[:, None]).sum(-1)
+
+
+def screen_rows(job: Job, metric: Metric) -> None:
+    """Screens the pending rows. In float32 the proof's allowance for rounding is too large."""
+    problem = job.problem
+    if not is_double(problem.dtype):
+        return
+
+    def kernel(rows: Array, _: int) -> Ball:
+        return _screen_chunk(problem, job.full, metric, rows)
+
+    size = _hessian.chunk_rows(problem) * (1 if on_cpu(problem) else 8)
+    for rows, balls in in_chunks(kernel, job.pending(), size, count_threads(problem)):
+        job.record(rows, balls, refitted=False)
+
+
 @jax.jit
-def newton_screen(problem: Problem, full: Certificate, metric: Metric, rows: Array) -> Ball:
+def _screen_chunk(problem: Problem, full: Certificate, metric: Metric, rows: Array) -> Ball:
     """The ball around each row's Newton step. Its radius is infinite where the proof fails."""
     classes, theta = problem.num_classes, metric.error
     part = problem._take(rows)
@@ -87,8 +107,11 @@ def newton_screen(problem: Problem, full: Certificate, metric: Metric, rows: Arr
     identity = jnp.eye(classes, dtype=problem.dtype)
     block = -0.5 * resistances.T[:, triangle_index(classes, 1)] * (1 - identity)
     alpha = part._coefficients(full.dual[rows])
-    # Woodbury's identity. Any rounding in it shows in `mismatch` below.
-    pull = jnp.linalg.solve(identity - matmul(own, block), alpha[..., None])[..., 0]
+    # Woodbury's identity, by a series that converges fast wherever the proof has a chance. What
+    # is left of it shows in `mismatch` below.
+    pull = jax.lax.fori_loop(
+        0, 8, lambda _, pull: alpha + _each_times(own, _each_times(block, pull)), alpha
+    )
     pushes = (pull[:, :, None] * part.features.x[:, None]).reshape(len(rows), -1)
     steps = -matmul(pushes, metric.inverse.T)
     weighted_squares = (matmul(steps, metric.weighted) * steps).sum(1)
@@ -112,12 +135,15 @@ def newton_screen(problem: Problem, full: Certificate, metric: Metric, rows: Arr
         stretch = 1 / jnp.sqrt(1 - leverage)
         nu = jnp.sqrt(jnp.maximum(2 * slop * length - (alpha * moved).sum(), 0)) + slop
         kappa = tau * m * stretch * nu
-        coarse = nu * kappa / (2 * (1 - kappa))
         size = jnp.sqrt(jnp.maximum(weighted_square, 0) + 2 * theta * m * length**2)
-        size += jnp.sqrt(m) * (coarse + slop)
-        fine = (1 / 3 + 1 / (6 * (1 - kappa))) * tau * stretch * size**2
+        error = nu * kappa / (2 * (1 - kappa))
+        # Any bound on the step's error gives another, from the remainder of Taylor's formula.
+        for _ in range(3):
+            growth = jnp.minimum(1 / (1 - kappa), jnp.exp(tau * m * stretch * (nu + error)))
+            square = (size + jnp.sqrt(m) * (error + slop)) ** 2
+            error = jnp.minimum(error, (1 / 3 + growth / 6) * tau * stretch * square)
         valid = (theta < 0.01) & (leverage < 0.99) & (kappa < 0.99)
-        radius = jnp.where(valid, 1.001 * (jnp.minimum(coarse, fine) + slop), jnp.inf)
+        radius = jnp.where(valid, 1.001 * (error + slop), jnp.inf)
         center = full.params + step
         # The centre's own rounding is bounded in the Euclidean norm only.
         rounding = gamma(1, problem.dtype) * norm(center)

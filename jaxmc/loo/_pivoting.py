@@ -16,50 +16,52 @@ from jax import Array
 from jaxmc._certificate import Certificate, certify
 from jaxmc._rounding import matmul
 from jaxmc.loo._ball import Ball, certified_ball
-from jaxmc.loo._job import Job, in_chunks
-from jaxmc.loo._tableau import Pairs, Tableau, dependence_tol
-from jaxmc.losses._base import is_label
+from jaxmc.loo._job import Job
+from jaxmc.loo._lanes import (
+    CHUNK,
+    count_lanes,
+    count_threads,
+    each_lane,
+    in_batches,
+    in_chunks,
+)
+from jaxmc.loo._tableau import Tableau, dependence_tol, make_tableau
+from jaxmc.loo._working_set import Pairs, to_device
 from jaxmc.problem import Problem
 
-_MAX_SIZE = 4096
+MAX_SIZE = 4096
 _MAX_PIVOTS = 512
 _BLOCK = 8
-_SIZE_PER_FREE_PAIR = 4
-_CHUNK = 64
+_SIZE_PER_FREE_PAIR = 2.5
 _GROUP = 64
 _RETRIES = 3
 
 
-def refit_rows(job: Job) -> None:
-    """Refits the pending rows, unless the solution has too many free pairs for a tableau."""
-    problem = job.problem
-    if not len(job.pending()):
-        return
-    pairs = Pairs(problem, job.full)
-    wanted = min(max(_SIZE_PER_FREE_PAIR * pairs.num_free, 512), pairs.num_variables)
-    size = min(256 * (wanted // 256 + 1), _MAX_SIZE)
-    if 2 * pairs.num_free > _MAX_SIZE:
-        return
-    lanes = 1 if job.on_cpu else job.lanes(_MAX_PIVOTS * size // 4 + 4 * job.full.dual.size, 256)
+def refit_rows(job: Job, pairs: Pairs) -> None:
+    """Refits the pending rows."""
+    problem, size = job.problem, min(pairs.size(_SIZE_PER_FREE_PAIR), MAX_SIZE)
+    lanes = count_lanes(problem, _MAX_PIVOTS * size // 4 + 4 * job.full.dual.size)
 
     def attempt(rows: np.ndarray, earlier: list[np.ndarray]) -> dict[int, np.ndarray]:
-        """Refits these rows, and returns the parameters of those that stay pending."""
-        tableau = jax.device_put(pairs.tableau(size, earlier))
-        kernel = functools.partial(_refit_chunk, problem, job.full, tableau, job.max_steps, lanes)
-        missed = {}
-        for chunk, (balls, params, ended) in in_chunks(kernel, rows, max(_CHUNK, lanes)):
+        """Refits these rows, and returns the parameters of those worth another try."""
+        tableau = make_tableau(pairs, pairs.working_set(size, earlier), problem.dtype)
+        shared = to_device(tableau, problem.dtype)
+        kernel = functools.partial(_refit_chunk, problem, job.full, shared, job.max_steps, lanes)
+        missed: dict[int, np.ndarray] = {}
+        chunks = in_chunks(kernel, rows, max(CHUNK // 2, lanes), count_threads(problem))
+        for chunk, (balls, params, ended) in chunks:
             job.record(chunk, balls, refitted=True)
             retry = job.is_open(chunk) & ended
             missed.update(zip(chunk[retry], params[retry], strict=True))
         return missed
 
-    # Each batch bounds the parameters that are kept for retries.
-    for batch in np.array_split(
-        job.pending(), -(-len(job.pending()) * job.full.params.size // 2**24)
-    ):
-        missed = list(attempt(batch, []).items()) if len(batch) else []
+    # Going by parts bounds the parameters that are kept for retries.
+    pending, part = job.pending(), max(2**24 // job.full.params.size, _GROUP)
+    for first in range(0, len(pending), part):
+        missed = list(attempt(pending[first : first + part], []).items())
         for start in range(0, len(missed), _GROUP):
-            group, tried = dict(missed[start : start + _GROUP]), []
+            group = dict(missed[start : start + _GROUP])
+            tried: list[np.ndarray] = []
             for _ in range(_RETRIES):
                 tried += group.values()
                 group = attempt(np.array(list(group)), tried) if group else {}
@@ -94,27 +96,27 @@ def _rates(problem: Problem, tableau: Tableau, rows: Array, alpha: Array) -> tup
 
     The path also takes back whatever the full solution's slopes are off by.
     """
-    low, high = _slope_bounds(tableau.amount, tableau.limit, tableau.budget)
-    slope = jnp.clip(tableau.slope, low, high)
-    gram = problem.features.take(rows).gram(problem.features.take(tableau.row))
-    push = tableau.slope - slope - gram * (alpha[:, tableau.reference] - alpha[:, tableau.target])
-    half = len(slope) // 2 if len(slope) > 512 else len(slope)
+    variables = tableau.variables
+    low, high = _slope_bounds(variables.amount, variables.limit, variables.budget)
+    slope = jnp.clip(variables.slope, low, high)
+    push = variables.slope - slope - variables.pushes(problem, rows, alpha)
     on_basis = jnp.where(tableau.basic, push, 0)
-    return slope, push - on_basis - matmul(on_basis[:, :half], tableau.matrix[:half])
+    return slope, push - on_basis - matmul(on_basis, tableau.matrix)
 
 
 def _begin(tableau: Tableau, slope: Array, row: Array, rate: Array) -> _Path:
-    low, high = _slope_bounds(tableau.amount, tableau.limit, tableau.budget)
-    value = jnp.where(tableau.basic, -tableau.amount, slope)
+    variables = tableau.variables
+    low, high = _slope_bounds(variables.amount, variables.limit, variables.budget)
+    value = jnp.where(tableau.basic, -variables.amount, slope)
     # The removed row's variables leave the basis as soon as they move, and then have no say.
-    own = tableau.row == row
+    own = variables.row == row
     low = jnp.where(
-        tableau.basic, jnp.where(own, value, -tableau.limit), jnp.where(own, -jnp.inf, low)
+        tableau.basic, jnp.where(own, value, -variables.limit), jnp.where(own, -jnp.inf, low)
     )
     high = jnp.where(tableau.basic, jnp.where(own, value, 0), jnp.where(own, jnp.inf, high))
     pivots = jnp.zeros(_MAX_PIVOTS, rate.dtype)
     return _Path(
-        value, rate, low, high, tableau.amount, tableau.basic, jnp.ones_like(rate[0]), pivots
+        value, rate, low, high, variables.amount, tableau.basic, jnp.ones_like(rate[0]), pivots
     )
 
 
@@ -122,14 +124,16 @@ def _bend(
     tableau: Tableau, count: Array, path: _Path, terms: Array, row: Array
 ) -> tuple[_Path, Array]:
     """Moves to the next bend of the path and pivots there. Returns the new rank-one term too."""
-    dtype = path.value.dtype
+    variables, dtype = tableau.variables, path.value.dtype
     room = jnp.where(path.rate > 0, path.high, path.low) - path.value
     # A bound that the path's end would overstep only by rounding is no bend.
     tol = float(jnp.finfo(dtype).eps) ** 0.75
     crosses = path.remaining * jnp.abs(path.rate) > jnp.abs(room) + tol
     times = jnp.where(crosses, jnp.maximum(room / path.rate, 0), jnp.inf)
-    p = times.argmin()
-    time = jnp.minimum(times[p], path.remaining)
+    # XLA's argmin is several times slower on CPUs than two plain reductions.
+    soonest, index = times.min(), jnp.arange(len(times), dtype=dtype)
+    p = jnp.where(times == soonest, index, len(times) - 1).min().astype(jnp.int32)
+    time = jnp.minimum(soonest, path.remaining)
 
     def subtract(block: Array, column: Array) -> Array:
         vectors = jax.lax.dynamic_slice_in_dim(terms, block * _BLOCK, _BLOCK)
@@ -137,18 +141,18 @@ def _bend(
         return column - sum(weights[i] * vectors[i] for i in range(_BLOCK))
 
     column = jax.lax.fori_loop(0, (count + _BLOCK - 1) // _BLOCK, subtract, tableau.matrix[p])
-    leaves, budget, limit = path.basic[p], tableau.budget[p], tableau.limit[p]
+    leaves, budget, limit = path.basic[p], variables.budget[p], variables.limit[p]
     pivot = column[p] - 2 * (leaves.astype(dtype) - tableau.basic[p])
-    relative = jnp.where(leaves == budget, pivot / tableau.scale[p], -pivot * tableau.scale[p])
-    bends = times[p] < jnp.inf
+    relative = jnp.where(leaves == budget, pivot / variables.scale[p], -pivot * variables.scale[p])
+    bends = soonest < jnp.inf
     # A variable that depends on the basis cannot move: its rate was rounding error.
     pivots = bends & (relative > dependence_tol(dtype))
 
-    here = jnp.arange(len(column)) == p
+    here = index == p
     term = jnp.where(pivots, jnp.where(here, pivot + jnp.where(leaves, 1, -1), column), 0)
     inverse = jnp.where(pivots, 1 / pivot, 0)
-    own = tableau.row[p] == row
-    held = jnp.where(own, tableau.amount[p], jnp.where(path.rate[p] > 0, 0, limit))
+    own = variables.row[p] == row
+    held = jnp.where(own, variables.amount[p], jnp.where(path.rate[p] > 0, 0, limit))
     low, high = _slope_bounds(held, limit, budget)
     low, high = jnp.where(own, -jnp.inf, low), jnp.where(own, jnp.inf, high)
 
@@ -172,18 +176,13 @@ def _judge(
     problem: Problem, full: Certificate, tableau: Tableau, row: Array, alpha: Array, path: _Path
 ) -> tuple[Ball, Array, Array]:
     """The certified ball of a lane's last point, its parameters, and whether its path ended."""
-    moved = jnp.where(path.basic, -path.value, path.held) - tableau.amount
-    moved = jnp.where((tableau.reference == tableau.target) | (tableau.row == row), 0, moved)
-    classes = problem.num_classes
-    signs = is_label(tableau.reference, classes).astype(problem.dtype) - is_label(
-        tableau.target, classes
-    )
-    change = moved[:, None] * signs
+    variables = tableau.variables
+    moved = jnp.where(path.basic, -path.value, path.held) - variables.amount
+    change = variables.coefficients(problem, jnp.where(variables.row == row, 0, moved))
     # Adding to the full parameters keeps digits that V(a) would lose.
-    params = full.params + problem.features.take(tableau.row).adjoint(change)
+    params = full.params + problem.features.take(variables.row).adjoint(change)
     params -= (1 - path.remaining) * problem.features.take(row[None]).adjoint(alpha[None])
-    costs = problem._row_costs[tableau.row]
-    dual = full.dual.at[tableau.row].add(-change / jnp.where(costs > 0, costs, 1)[:, None])
+    dual = full.dual.at[variables.row].add(variables.dual_changes(problem, change))
     found = certify(problem._without(row), params, dual)
     return certified_ball(problem, full, row, found), params, path.remaining <= 0
 
@@ -202,11 +201,8 @@ def _refit_chunk(
     alphas = problem._take(rows)._coefficients(full.dual[rows])
     slope, rates = _rates(problem, tableau, rows, alphas)
 
-    def batch(index: Array, terms: Array) -> tuple[Array, tuple[Ball, Array, Array]]:
-        row, alpha, rate = (
-            jax.lax.dynamic_slice_in_dim(values, index * lanes, lanes)
-            for values in (rows, alphas, rates)
-        )
+    def batch(terms: Array, inputs: tuple[Array, ...]) -> tuple[Array, tuple[Ball, Array, Array]]:
+        row, alpha, rate = inputs
 
         def advance(state: tuple[Array, _Path, Array]) -> tuple[Array, _Path, Array]:
             count, paths, terms = state
@@ -218,29 +214,9 @@ def _refit_chunk(
             advance,
             (jnp.array(0), each_lane(functools.partial(_begin, tableau, slope))(row, rate), terms),
         )
-        return terms, each_lane(functools.partial(_judge, problem, full, tableau))(
-            row, alpha, paths
-        )
-
-    def store(index: Array, state: tuple) -> tuple:
-        terms, results = batch(index, state[0])
-        put = functools.partial(
-            jax.lax.dynamic_update_slice_in_dim, start_index=index * lanes, axis=0
-        )
-        return terms, jax.tree.map(put, state[1], results)
+        judge = functools.partial(_judge, problem, full, tableau)
+        return terms, each_lane(judge)(row, alpha, paths)
 
     # The terms' buffer passes from batch to batch uncleared: unused terms have zero weight.
     terms = jnp.zeros((lanes, _MAX_PIVOTS, len(slope)), problem.dtype)
-    number = jnp.zeros(len(rows), problem.dtype)
-    flag = jnp.zeros(len(rows), bool)
-    blank = Ball(alphas, number, number, number, flag), number[:, None, None] * full.params, flag
-    return jax.lax.fori_loop(0, (num_real + lanes - 1) // lanes, store, (terms, blank))[1]
-
-
-def each_lane(function):
-    def mapped(*args):
-        if jax.tree.leaves(args)[0].shape[0] > 1:
-            return jax.vmap(function)(*args)
-        return jax.tree.map(lambda a: a[None], function(*jax.tree.map(lambda a: a[0], args)))
-
-    return mapped
+    return in_batches(batch, terms, (rows, alphas, rates), num_real, lanes)

@@ -3,6 +3,7 @@
 This only proposes iterates. Each gradient comes from their certificate.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -10,10 +11,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmc._certificate import Certificate, certify
-from jaxmc._rounding import is_double, matmul
+from jaxmc._rounding import matmul
 from jaxmc.loo._ball import Ball, certified_ball, meets_need
-from jaxmc.loo._job import Job, in_chunks
-from jaxmc.loo._newton_screen import Metric, make_metric, newton_screen, own_curvature
+from jaxmc.loo._job import Job
+from jaxmc.loo._lanes import (
+    CHUNK,
+    count_lanes,
+    count_threads,
+    each_lane,
+    in_batches,
+    in_chunks,
+)
+from jaxmc.loo._newton_screen import Metric, own_curvature
 from jaxmc.problem import Problem
 from jaxmc.solvers import _hessian
 from jaxmc.solvers._base import select
@@ -23,26 +32,32 @@ _MEMORY = 6
 _MAX_STEPS = 100
 
 
-def refit_rows(job: Job) -> None:
-    """Screens the pending rows by a Newton step, and refits the rest."""
+def refit_rows(job: Job, metric: Metric) -> None:
+    """Refits the pending rows."""
     problem, full = job.problem, job.full
-    if not (len(job.pending()) and _hessian.can_store(problem)):
-        return
-    metric = make_metric(problem, full)
-    if is_double(problem.dtype):
-        size = _hessian.chunk_rows(problem) * (1 if job.on_cpu else 8)
-        screened = in_chunks(
-            lambda rows, _: newton_screen(problem, full, metric, rows), job.pending(), size
-        )
-        for rows, balls in screened:
-            job.record(rows, balls, refitted=False)
-
-    def kernel(rows: Array, _: int) -> Ball:
-        return _refit_lanes(problem, full, metric, rows, job.score_tol, job.max_steps)
-
-    lanes = job.lanes((problem.num_rows + full.params.size) * problem.num_classes, 256)
-    for rows, balls in in_chunks(kernel, job.pending(), lanes):
+    lanes = count_lanes(problem, (problem.num_rows + full.params.size) * problem.num_classes)
+    kernel = functools.partial(
+        _refit_chunk, problem, full, metric, job.score_tol, job.max_steps, lanes
+    )
+    for rows, balls in in_chunks(kernel, job.pending(), max(CHUNK, lanes), count_threads(problem)):
         job.record(rows, balls, refitted=True)
+
+
+@functools.partial(jax.jit, static_argnames="lanes")
+def _refit_chunk(
+    problem: Problem,
+    full: Certificate,
+    metric: Metric,
+    score_tol: Array,
+    max_steps: Array,
+    lanes: int,
+    rows: Array,
+    num_real: Array,
+) -> Ball:
+    def batch(_: None, rows: Array) -> tuple[None, Ball]:
+        return None, _refit_lanes(problem, full, metric, rows, score_tol, max_steps)
+
+    return in_batches(batch, None, rows, num_real, lanes)
 
 
 class _Lane(NamedTuple):
@@ -59,7 +74,6 @@ class _Lane(NamedTuple):
     done: Array
 
 
-@jax.jit
 def _refit_lanes(
     problem: Problem,
     full: Certificate,
@@ -76,7 +90,13 @@ def _refit_lanes(
         """The lane, and the factors of Woodbury's H_k⁻¹ = H⁻¹ + columns·core·columnsᵀ."""
         columns = matmul(metric.inverse.reshape(-1, width), x).reshape(-1, classes)
         block = matmul(x, columns.reshape(classes, width, classes))
-        core = jnp.linalg.solve(jnp.eye(classes, dtype=dtype) - matmul(own, block), own)
+        # (I - own·block)⁻¹·own, by doubling the length of its series.
+        core, _ = jax.lax.fori_loop(
+            0,
+            8,
+            lambda _, s: (s[0] + matmul(s[1], s[0]), matmul(s[1], s[1])),
+            (own, matmul(own, block)),
+        )
         unknown = certified_ball(problem, full, row, full)._replace(
             score_error=jnp.array(jnp.inf, dtype), final=jnp.array(False)
         )
@@ -113,10 +133,10 @@ def _refit_lanes(
         )
 
     alpha = part._coefficients(full.dual[rows])
-    lanes, columns, core = jax.vmap(begin)(rows, part.features.x, alpha, own)
+    lanes, columns, core = each_lane(begin)(rows, part.features.x, alpha, own)
     _, lanes = jax.lax.while_loop(
         lambda state: (state[0] < jnp.minimum(max_steps, _MAX_STEPS)) & ~state[1].done.all(),
-        lambda state: (state[0] + 1, jax.vmap(step)(state[1], rows, columns, core)),
+        lambda state: (state[0] + 1, each_lane(step)(state[1], rows, columns, core)),
         (0, lanes),
     )
     return lanes.ball

@@ -9,7 +9,8 @@ from jaxmc import _inputs
 from jaxmc._certificate import Certificate
 from jaxmc._rounding import is_double
 from jaxmc.loo._ball import Ball, ball_around, certified_ball, meets_need
-from jaxmc.loo._job import Job, in_chunks
+from jaxmc.loo._job import Job
+from jaxmc.loo._lanes import count_lanes, each_lane, in_chunks
 from jaxmc.problem import Problem
 from jaxmc.solvers import Solution, Solver, _hessian, _loop
 
@@ -91,7 +92,7 @@ def _balls(
         found = _run(problem, solver, full.params, full.dual, row, score_tol, max_steps)[0]
         return certified_ball(problem, full, row, found)._replace(final=jnp.array(True))
 
-    return jax.vmap(lane)(rows) if len(rows) > 1 else jax.lax.map(lane, rows)
+    return each_lane(lane)(rows)
 
 
 def refit_rows(job: Job, solver: Solver) -> None:
@@ -99,10 +100,10 @@ def refit_rows(job: Job, solver: Solver) -> None:
     problem = job.problem
     width, classes = problem._params_shape
     matrix = (width * classes) ** 2 if _hessian.can_store(problem) else width * (width + classes)
-    lanes = job.lanes(16 * problem.num_rows * classes + 4 * matrix, 8 if job.on_cpu else 256)
+    lanes = count_lanes(problem, 16 * problem.num_rows * classes + 4 * matrix)
 
     def kernel(rows: Array, _: int) -> Ball:
         return _balls(problem, solver, job.full, rows, job.score_tol, job.max_steps)
 
-    for rows, balls in in_chunks(kernel, job.pending(), lanes):
+    for rows, balls in in_chunks(kernel, job.pending(), lanes, threads=1):
         job.record(rows, balls, refitted=True)

@@ -1,0 +1,99 @@
+"""Screening for hinges: keep the parameters, and let other rows take over a row's dual mass.
+
+With W fixed, the gap changes only in the rows whose dual changes, so these balls need no pass over
+the data. They cannot shrink below a radius set by how far W^k really is, which is enough for most
+predictions and for few scores.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmc._certificate import Certificate, amend
+from jaxmc.loo._ball import Ball, certified_ball
+from jaxmc.loo._job import Job
+from jaxmc.loo._lanes import CHUNK, count_lanes, count_threads, each_lane, in_batches, in_chunks
+from jaxmc.loo._working_set import Pairs, WorkingSet, to_device
+from jaxmc.problem import Problem
+
+_SIZE_PER_FREE_PAIR = 1.25
+# Over-relaxed ADMM. The penalty is relative to the diagonal of Q.
+_PENALTY = 0.3
+_RELAXATION = 1.8
+_STEPS = 16
+
+
+class _Shared(NamedTuple):
+    variables: WorkingSet
+    inverse: Any
+    """(Q + penalties)⁻¹."""
+    penalties: Any
+    rows: Any
+    """Distinct rows, among them those of all variables."""
+    slots: Any
+    """Each variable's position in `rows`."""
+
+
+def screen_rows(job: Job, pairs: Pairs) -> None:
+    """Screens the pending rows, where a working set is much smaller than the data."""
+    problem, size = job.problem, pairs.size(_SIZE_PER_FREE_PAIR)
+    if 4 * size > problem.num_rows or not len(job.pending()):
+        return
+    variables = pairs.working_set(size, [])
+    penalties = _PENALTY * np.where(variables.scale > 0, variables.scale, 1)
+    inverse = np.linalg.inv(pairs.gram(variables) + np.diag(penalties))
+    used, slots = np.unique(variables.row, return_inverse=True)
+    rows = np.concatenate([used, np.setdiff1d(np.arange(2 * size), used)])[:size]
+    shared = to_device(_Shared(variables, inverse, penalties, rows, slots), problem.dtype)
+
+    lanes = count_lanes(problem, 8 * size * problem.num_classes)
+    kernel = functools.partial(_screen_chunk, problem, job.full, shared, lanes)
+    chunks = in_chunks(kernel, job.pending(), max(4 * CHUNK, lanes), count_threads(problem))
+    for chunk, balls in chunks:
+        job.record(chunk, balls, refitted=False)
+
+
+def _moves(problem: Problem, shared: _Shared, rows: Array, alphas: Array) -> Array:
+    """For each removed row, moves u of mass that nearly minimise the squared radius of its ball,
+    slope·u + ‖ΔV(u) - φ(x_k) ⊗ α_k‖²/4. They are only proposals, so float32 will do."""
+    variables = shared.variables
+    frozen = variables.row == rows[:, None]
+    low, high, linear, inverse, penalties = (
+        values.astype(jnp.float32)
+        for values in (
+            jnp.where(frozen, 0, -variables.amount),
+            jnp.where(frozen, 0, variables.room),
+            variables.pushes(problem, rows, alphas) - 2 * variables.slope,
+            shared.inverse,
+            shared.penalties,
+        )
+    )
+
+    def step(_: Array, point: Array) -> Array:
+        moves = jnp.clip(point, low, high)
+        return point + _RELAXATION * ((linear + penalties * (2 * moves - point)) @ inverse - moves)
+
+    point = jax.lax.fori_loop(0, _STEPS, step, jnp.zeros_like(low))
+    return jnp.where(frozen, 0, jnp.clip(point, low, high)).astype(problem.dtype)
+
+
+@functools.partial(jax.jit, static_argnames="lanes")
+def _screen_chunk(
+    problem: Problem, full: Certificate, shared: _Shared, lanes: int, rows: Array, num_real: Array
+) -> Ball:
+    variables = shared.variables
+
+    def lane(row: Array, moves: Array) -> Ball:
+        changes = variables.dual_changes(problem, variables.coefficients(problem, moves))
+        dual = full.dual[shared.rows].at[shared.slots].add(changes)
+        found = amend(problem, full, shared.rows, dual, row)
+        return certified_ball(problem, full, row, found)._replace(final=jnp.array(False))
+
+    moves = _moves(problem, shared, rows, problem._take(rows)._coefficients(full.dual[rows]))
+    return in_batches(
+        lambda _, inputs: (None, each_lane(lane)(*inputs)), None, (rows, moves), num_real, lanes
+    )

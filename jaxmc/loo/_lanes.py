@@ -1,0 +1,117 @@
+"""Running many refits in bounded memory.
+
+The host sends *chunks* of rows to a compiled kernel. The kernel goes through its chunk in
+*batches*, and vmaps over the *lanes* of a batch, one refit in each.
+"""
+
+import collections
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmc.problem import Problem
+
+# Enough rows to pay for mapping a kernel's scratch memory, and few enough to report progress.
+CHUNK = 64
+_MAX_LANES = 256
+_MAX_THREADS = 8
+
+
+def on_cpu(problem: Problem) -> bool:
+    """Whether the problem's arrays live on a CPU."""
+    return all(device.platform == "cpu" for device in jnp.asarray(problem.labels).devices())
+
+
+def count_lanes(problem: Problem, entries: int) -> int:
+    """The lanes of a batch, a power of two, when each works on that many numbers at a time.
+
+    CPUs are fastest when a batch stays in their cache, and accelerators when it is large.
+    """
+    budget, most = (2**19, CHUNK // 4) if on_cpu(problem) else (2**27, _MAX_LANES)
+    fitting = min(budget // entries, most, problem.num_rows)
+    return 1 << max(fitting.bit_length() - 1, 0)
+
+
+def count_threads(problem: Problem) -> int:
+    """The chunks to run at once, for a kernel that has no batched factorisation in it.
+
+    A kernel's operations are too small for XLA to spread over cores, so on a CPU each core takes
+    whole chunks. Batched LAPACK calls would deadlock there: each waits for XLA's thread pool from
+    inside that pool. On an accelerator a second thread keeps the next chunk queued.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MAX_THREADS) if on_cpu(problem) else 2
+
+
+def each_lane(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.vmap`, except that a single lane is spared the gathers and selects of batching."""
+
+    def mapped(*arguments: Any) -> Any:
+        if len(jax.tree.leaves(arguments)[0]) > 1:
+            return jax.vmap(function)(*arguments)
+        results = function(*jax.tree.map(lambda a: a[0], arguments))
+        return jax.tree.map(lambda a: a[None], results)
+
+    return mapped
+
+
+def in_batches(
+    batch: Callable[[Any, Any], tuple[Any, Any]],
+    scratch: Any,
+    inputs: Any,
+    count: Array,
+    lanes: int,
+) -> Any:
+    """The results of `scratch, results = batch(scratch, inputs)` on the first `count` rows."""
+    size = len(jax.tree.leaves(inputs)[0])
+    if size == lanes:
+        return batch(scratch, inputs)[1]
+    # Through jit, finding the shapes and running the loop share one trace.
+    batch = jax.jit(batch)
+
+    def inputs_at(start: Array | int) -> Any:
+        return jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, lanes), inputs)
+
+    def step(index: Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
+        scratch, found = batch(state[0], inputs_at(index * lanes))
+        return scratch, jax.tree.map(
+            lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, b, index * lanes, 0),
+            state[1],
+            found,
+        )
+
+    shapes = jax.eval_shape(batch, scratch, inputs_at(0))[1]
+    blank = jax.tree.map(lambda a: jnp.zeros((size, *a.shape[1:]), a.dtype), shapes)
+    return jax.lax.fori_loop(0, (count + lanes - 1) // lanes, step, (scratch, blank))[1]
+
+
+def in_chunks(
+    kernel: Callable[[Any, int], Any], rows: np.ndarray, size: int, threads: int
+) -> Iterator[tuple[np.ndarray, Any]]:
+    """Each chunk of rows, with the NumPy results of `kernel(padded chunk, real length)`."""
+    x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
+
+    def work(chunk: np.ndarray) -> tuple[np.ndarray, Any]:
+        padded = np.pad(chunk.astype(np.int32), (0, size - len(chunk)), "edge")
+        # The caller may have set this for its own thread alone.
+        with jax.enable_x64(x64):
+            results = kernel(padded, len(chunk))
+        return chunk, jax.tree.map(lambda result: np.asarray(result)[: len(chunk)], results)
+
+    pool = ThreadPoolExecutor(threads)
+    queued: collections.deque[Future] = collections.deque()
+    try:
+        for start in range(0, len(rows), size):
+            queued.append(pool.submit(work, rows[start : start + size]))
+            if len(queued) > 2 * threads:
+                yield queued.popleft().result()
+        while queued:
+            yield queued.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
