@@ -22,7 +22,7 @@ def project_on_simplex(point: Array) -> Array:
         above = z > previous
         total = jnp.where(above, z, 0).sum(-1, keepdims=True)
         count = above.sum(-1, keepdims=True, dtype=z.dtype)
-        return jnp.maximum(total - 1, 0) / jnp.maximum(count, 1)
+        return jnp.where(total >= 1, total - 1, 0) / jnp.maximum(count, 1)
 
     fixed = jax.lax.stop_gradient(point)
     zero = jnp.zeros_like(fixed[..., :1])

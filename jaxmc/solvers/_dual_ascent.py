@@ -32,10 +32,10 @@ class DualAscent(Solver):
     _default_max_steps: ClassVar[int] = 100_000
 
     def _init(self, problem: Problem, params: Array, dual: Array) -> AscentState:
-        del params
         one = jnp.ones((), problem.dtype)
-        dual_params = problem._dual_params(dual)
-        return AscentState(dual_params, dual, dual_params, dual, one, one * problem.num_rows)
+        # The first step has no momentum, so it ignores `params`, which may well beat V(a).
+        ahead = problem._dual_params(dual)
+        return AscentState(params, dual, ahead, dual, one, one * problem.num_rows)
 
     def _step(self, problem: Problem, state: AscentState) -> AscentState:
         costs = problem._row_costs

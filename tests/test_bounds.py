@@ -1,0 +1,212 @@
+"""Zhang's inequalities on seeded random problems, with brute force for the left sides."""
+
+import jax
+import numpy as np
+import pytest
+from reference import ACCURACY, LOSSES, MAIN, brute_force, make_case
+
+import jaxmc
+from jaxmc import bounds
+
+HINGES = ("sum_hinge", "max_hinge")
+
+
+def random_cases(loss, count=6):
+    """Weighted and masked, with unit costs, at C from 0.01 to 100."""
+    for seed, C in enumerate(np.geomspace(0.01, 100, count)):
+        yield make_case(loss, C, seed, spread=[0.3, 1.0, 2.0][seed % 3]).but(cost=None)
+
+
+def mean(case, values):
+    return np.average(values, weights=case.weights)
+
+
+def kappas(case):
+    return case.C * case.weights * 2 * np.sum(case.x**2, 1)
+
+
+def orthonormal(loss, C, n=2):
+    return make_case(loss, C, shape=(n, n, 2), plain=True).but(x=np.eye(n))
+
+
+def assert_holds(case, bound, left, scores):
+    low, high = bound.measured_interval
+    assert low - ACCURACY <= left <= high + ACCURACY
+    assert low <= bound.measured <= high <= low + 0.05
+    assert left <= bound.value
+    assert mean(case, case.predictions(scores) != case.y) <= bound.error_bound
+    assert bound.vacuous == (bound.error_bound >= 1)
+    assert bound.kind == "loo_estimate"
+
+
+@pytest.mark.parametrize("loss", MAIN)
+def test_lemma_a1(loss):
+    for case in random_cases(loss):
+        problem, (full, removed, scores) = case.problem(), brute_force(case)
+        distance = np.linalg.norm(removed - full, axis=(1, 2))
+        for tol in (0.3, 1e-12):
+            solution = jaxmc.solve(problem, tol=tol)
+            assert np.all(distance <= bounds.loo_distance(problem, solution).value + ACCURACY)
+        bound = bounds.loo_distance(problem, solution, jaxmc.leave_one_out(problem, solution))
+        low, high = bound.measured_interval
+        assert np.all((low - ACCURACY <= distance) & (distance <= high + ACCURACY))
+
+        sigma, training = np.sum(solution.dual, 1), case.x @ full
+        simple = case.C * case.weights * sigma * np.sqrt(2 * np.sum(case.x**2, 1))
+        assert np.all(bound.terms["subgradient"] <= simple * (1 + 1e-12))
+        assert np.all(case.losses(scores) >= case.losses(training) - ACCURACY)
+        if loss in HINGES:
+            assert np.all(
+                case.hinges(scores) <= case.hinges(training) + kappas(case) * sigma + 1e-6
+            )
+
+
+@pytest.mark.parametrize("loss", HINGES)
+def test_lemma_a1_is_attained_with_the_dual_at_a_kink(loss):
+    # The multiplier is 0.9, where automatic differentiation would say 0.5.
+    problem = orthonormal(loss, C=0.5 / 0.9).problem()
+    loo = jaxmc.leave_one_out(problem, score_tol=1e-5)
+    np.testing.assert_allclose(loo.solution.dual.sum(1), 0.9, atol=1e-6)
+    bound = bounds.loo_distance(problem, loo.solution, loo)
+    np.testing.assert_allclose([bound.value, bound.measured], 0.5**0.5, atol=1e-4)
+
+
+@pytest.mark.parametrize("loss", HINGES)
+def test_theorem_2_1(loss):
+    for case in random_cases(loss):
+        problem, (full, _, scores) = case.problem(), brute_force(case)
+        loo = jaxmc.leave_one_out(problem, jaxmc.solve(problem, tol=1e-12))
+        total, kappa, n = case.weights.sum(), kappas(case).max(), len(case.y)
+        identity = case.weights @ case.losses(case.x @ full) + case.lam * n * np.sum(full**2)
+        assert case.weights @ np.sum(loo.solution.dual, 1) == pytest.approx(identity, rel=1e-5)
+
+        left = mean(case, case.hinges(scores))
+        bound = bounds.loo_hinge_loss(problem, loo.solution, loo)
+        assert bound.value == pytest.approx(
+            max(1 + kappa, 2 * kappa) * n * case.primal(full) / total
+        )
+        assert_holds(case, bound, left, scores)
+        rough = jaxmc.solve(problem, tol=0.5)
+        assert bounds.loo_hinge_loss(problem, rough).value >= bound.value
+        if loss == "max_hinge":
+            bound = bounds.loo_max_hinge_loss(problem, loo.solution, loo)
+            right = mean(case, case.hinges(case.x @ full)) + kappa
+            assert bound.value == pytest.approx(right, rel=1e-4)
+            assert bounds.loo_max_hinge_loss(problem, rough).value >= right
+            assert_holds(case, bound, left, scores)
+
+
+@pytest.mark.parametrize("loss", HINGES)
+def test_corollary_2_1(loss):
+    for seed in range(4):
+        case = make_case(loss, 10.0, seed, shape=(12, 12, 3), plain=True, spread=0.3)
+        problem, scores = case.problem(), brute_force(case)[2]
+        loo = jaxmc.leave_one_out(problem)
+        left = mean(case, case.hinges(scores))
+        assert_holds(
+            case, bounds.loo_separable_hinge_loss(problem, loo.solution, loo), left, scores
+        )
+        separator = np.linalg.solve(case.x, case.one_hot)
+        bound = bounds.loo_separable_hinge_loss(problem, loo.solution, separator=3 * separator)
+        assert bound.value == pytest.approx(kappas(case).max() / 10 * np.sum(separator**2) / 12)
+
+
+def test_corollary_2_1_is_attained():
+    """So M² is 2·K(x, x), and cannot be K(x, x)."""
+    problem = orthonormal("sum_hinge", C=1.0, n=4).problem()
+    loo = jaxmc.leave_one_out(problem)
+    bound = bounds.loo_separable_hinge_loss(problem, loo.solution, loo)
+    assert bound.terms["squared_reach"] == pytest.approx(2)
+    np.testing.assert_allclose([bound.value, bound.measured], 1, atol=1e-3)
+
+
+@pytest.mark.parametrize("loss", [jaxmc.MaxEnt(), jaxmc.MaxEnt(0.3, 2.0), jaxmc.MaxEnt(8.0, 1.0)])
+def test_theorem_3_1(loss):
+    for case in random_cases(loss):
+        problem, (full, _, scores) = case.problem(), brute_force(case)
+        training = case.losses(case.x @ full)
+        rise = kappas(case) * -np.expm1(-loss.scale * training)
+        assert np.all(case.losses(scores) - training <= rise + 1e-9)
+        loo = jaxmc.leave_one_out(problem)
+        bound = bounds.loo_max_ent_loss(problem, loo.solution, loo)
+        q = float(len(case.y) * case.primal(full) / case.weights.sum())
+        assert bound.value == pytest.approx(q + kappas(case).max() * (1 - np.exp(-loss.scale * q)))
+        least = np.log1p(np.exp(loss.scale * loss.margin)) / loss.scale
+        assert bound.error_bound == pytest.approx(bound.value / least)
+        assert_holds(case, bound, mean(case, case.losses(scores)), scores)
+
+
+def test_the_factor_of_theorem_3_1_cannot_be_squared():
+    problem = orthonormal("max_ent", C=5.0).problem()
+    loo = jaxmc.leave_one_out(problem)
+    bound = bounds.loo_max_ent_loss(problem, loo.solution, loo)
+    training = jaxmc.losses.max_ent(loo.solution.params, problem.labels)
+    factor = -np.expm1(-training)
+    rise = loo.loss - training
+    assert np.all(
+        (bound.terms["kappa"] * factor**2 < rise) & (rise < bound.terms["kappa"] * factor)
+    )
+
+
+@pytest.mark.parametrize("scale", [0.5, 20.0])
+def test_the_large_scale_bound(scale):
+    for case in random_cases(jaxmc.MaxEnt(scale, 1.0), 3):
+        problem, scores = case.problem(), brute_force(case)[2]
+        loo = jaxmc.leave_one_out(problem)
+        bound = bounds.loo_large_scale_hinge_loss(problem, loo.solution, loo)
+        hinge = case.but(loss=jaxmc.MaxHinge())
+        optimum = float(hinge.primal(brute_force(hinge, [0])[0]))
+        excess = mean(case, np.log(case.mask.sum(1))) / scale
+        right = len(case.y) * optimum / case.weights.sum() + kappas(case).max() + excess
+        assert bound.value == pytest.approx(right, rel=1e-5)
+        assert_holds(case, bound, mean(case, case.hinges(scores)), scores)
+
+
+def test_screened_rows_widen_the_measured_interval():
+    case = next(random_cases("max_hinge")).but(C=0.3)
+    problem, left = case.problem(), mean(case, case.hinges(brute_force(case)[2]))
+    loo = jaxmc.leave_one_out(problem, need="predictions", rows=np.arange(30)[::-1])
+    low, high = bounds.loo_hinge_loss(problem, loo.solution, loo).measured_interval
+    assert low + 0.01 < left < high - 0.01
+    for rows in ([1, 2], np.zeros(30)):
+        partial = jaxmc.leave_one_out(problem, loo.solution, rows=rows)
+        assert bounds.loo_hinge_loss(problem, loo.solution, partial).measured is None
+
+
+@pytest.mark.parametrize(
+    ("loss", "changes", "theorem", "reason"),
+    [
+        ("max_ent", {}, bounds.loo_hinge_loss, "for the sum and max hinges"),
+        ("max_hinge", {"cost": np.full((30, 4), 2)}, bounds.loo_hinge_loss, "unit costs"),
+        ("sum_hinge", {}, bounds.loo_max_hinge_loss, "for the max hinge"),
+        ("max_hinge", {}, bounds.loo_separable_hinge_loss, "unit weights"),
+        ("max_hinge", {"weights": np.ones(30), "C": 1e-3}, bounds.loo_separable_hinge_loss, "M²"),
+        (
+            "max_hinge",
+            {"weights": np.ones(30)},
+            bounds.loo_separable_hinge_loss,
+            "positive margins",
+        ),
+        ("max_hinge", {}, bounds.loo_max_ent_loss, "maximum entropy"),
+        ("large_margin", {}, bounds.loo_large_scale_hinge_loss, "margin of 1"),
+    ],
+)
+def test_conditions_are_enforced(loss, changes, theorem, reason):
+    problem = make_case(loss, spread=3.0).but(**{"cost": None} | changes).problem()
+    solution = jaxmc.solve(problem)
+    with pytest.raises(ValueError, match=reason):
+        theorem(problem, solution)
+    assert theorem.__name__ not in bounds.applicable(problem, solution)
+
+
+@pytest.mark.parametrize("loss", ["max_hinge", "large_margin"])
+def test_bounds_can_be_traced(loss):
+    problem = next(random_cases(LOSSES[loss])).problem()
+    solution = jaxmc.solve(problem)
+    eager, traced = (
+        bounds.applicable(problem, solution),
+        jax.jit(bounds.applicable)(problem, solution),
+    )
+    assert eager
+    for name, bound in traced.items():
+        assert bound.value == pytest.approx(eager[name].value if name in eager else np.inf)

@@ -1,0 +1,115 @@
+"""The objectives, the gap and the ball, for any iterate and in both precisions."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from reference import ACCURACY, LOSSES, MAIN, exact, make_case
+
+import jaxmc
+from jaxmc._certificate import certify
+from jaxmc._rounding import bounded_matmul
+
+each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+
+
+def random_pair(case, seed):
+    rng = np.random.default_rng(seed)
+    dual = jaxmc.project_dual(case.problem(), 0.4 * rng.normal(size=case.one_hot.shape))
+    return rng.normal(size=(case.x.shape[1], case.num_classes)), np.asarray(dual)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_objectives_agree_with_numpy(loss):
+    case = make_case(loss, C=0.7)
+    problem, (params, dual) = case.problem(), random_pair(case, 0)
+    primal, lower = case.primal(params), float(case.extended_dual(dual))
+    assert jaxmc.primal_objective(problem, params) == pytest.approx(primal, rel=1e-13)
+    assert jaxmc.dual_objective(problem, dual) == pytest.approx(lower, rel=1e-13)
+    gap = jax.jit(jaxmc.duality_gap)(problem, params, dual)
+    assert primal - lower <= gap <= (primal - lower) * (1 + 1e-11)
+
+
+@pytest.mark.parametrize("loss", MAIN)
+@pytest.mark.parametrize("fault", ["negative", "too large", "at the label", "masked"])
+def test_an_infeasible_dual_proves_nothing(loss, fault):
+    case = make_case(loss)
+    places = {"at the label": case.one_hot > 0, "masked": ~case.mask}.get(fault, case.rivals)
+    dual = np.zeros(places.shape)
+    dual[tuple(np.argwhere(places)[0])] = {"negative": -1e-6, "too large": 1.001}.get(fault, 0.1)
+    problem = case.problem()
+    assert jaxmc.dual_objective(problem, dual) == -np.inf
+    assert jaxmc.duality_gap(problem, np.zeros((4, 4)), dual) == np.inf
+    repaired = jaxmc.project_dual(problem, dual)
+    assert np.isfinite(jaxmc.dual_objective(problem, repaired))
+    np.testing.assert_array_equal(jaxmc.project_dual(problem, repaired), repaired)
+
+
+@pytest.mark.parametrize("loss", MAIN)
+def test_the_gradient_at_zero_is_finite(loss):
+    gradient = jax.grad(jaxmc.primal_objective, 1)(make_case(loss).problem(), jnp.zeros((4, 4)))
+    assert np.isfinite(gradient).all()
+    assert np.abs(gradient).max() > 0
+
+
+@pytest.mark.parametrize("loss", MAIN)
+@each_dtype
+def test_the_ball_holds_the_solution(loss, dtype):
+    rng = np.random.default_rng(0)
+    for C in (0.01, 1.0, 1000.0):
+        case = make_case(loss, C)
+        problem, optimum = case.problem(dtype), exact(case)
+        solution = jaxmc.solve(case.problem(), tol=0.0)
+        for size in (1, 1e-2, 1e-4, 1e-6, 0):
+            params, dual = (
+                (a + size * rng.normal(size=a.shape)).astype(dtype)
+                for a in (solution.params, solution.dual)
+            )
+            found = jax.jit(certify)(problem, params, dual)
+            assert np.linalg.norm(found.center - optimum) <= found.radius() + ACCURACY
+            assert case.primal(params) - case.primal(optimum) <= found.gap(problem)
+
+
+@pytest.mark.parametrize("loss", MAIN)
+@each_dtype
+@pytest.mark.parametrize("shift", [0, 30])
+def test_the_allowance_covers_rounding(loss, dtype, shift):
+    """At the rounding floor, with many equal rows, whose errors do not average out."""
+    case = make_case(loss, C=2.0, shape=(512, 5, 3), plain=True)
+    case = case.but(x=np.tile(case.x[:8] + shift, (64, 1)).astype(np.float32).astype(float))
+    case = case.but(y=np.tile(case.y[:8], 64))
+    solution = jaxmc.solve(case.problem(dtype), tol=0.0)
+    params, dual = (np.asarray(a, np.longdouble) for a in (solution.params, solution.dual))
+    if loss != "sum_hinge":
+        dual /= np.maximum(dual.sum(1, keepdims=True), 1)
+    assert case.gap(params, dual) <= solution.gap
+
+    found = jax.jit(certify)(case.problem(dtype), solution.params, solution.dual)
+    if case.loss.smooth:
+        scores = case.x @ params
+        dual = np.exp(case.loss.scale * (case.violations(scores) - case.losses(scores)[:, None]))
+    error = params - case.dual_params(dual) - np.asarray(found.residual)
+    assert float(np.linalg.norm(error)) <= found.residual_error
+
+
+@each_dtype
+@pytest.mark.parametrize("terms", [1, 7, 256, 257, 3000])
+@pytest.mark.parametrize("kind", ["normal", "constant", "cancelling", "wide", "zero"])
+def test_bounded_products(dtype, terms, kind):
+    rng = np.random.default_rng(terms)
+    a, b = rng.normal(size=(20, terms)), rng.normal(size=(terms, 5))
+    if kind == "constant":
+        a, b = 0 * a + a[:, :1], 0 * b + b[:1]
+    elif kind == "cancelling":
+        a, b = a + 1e4, b - b.mean(0)
+    elif kind == "wide":
+        a, b = a * np.exp(4 * rng.normal(size=a.shape)), b * 1e-6
+    elif kind == "zero":
+        a[3], b[:, 1] = 0, 0
+    a, b = a.astype(dtype), b.astype(dtype)
+    product = jax.device_get(jax.jit(bounded_matmul)(a, b, np.linalg.norm(a, axis=1)))
+    true = a.astype(np.longdouble) @ b.astype(np.longdouble)
+    assert np.all(np.abs(product.value - true).max(1) <= product.error)
+    assert np.all(np.abs(product.value).max(1) <= product.size * (1 + terms * 1e-15))
+    if dtype == np.float32 and kind == "normal":
+        assert np.all(product.error <= 100 * np.finfo(dtype).eps * np.abs(true).max())

@@ -1,0 +1,185 @@
+import cvxpy as cp
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from reference import LOSSES, make_case
+
+import jaxmc
+from jaxmc import losses
+
+each_loss = pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+each_function = pytest.mark.parametrize(
+    "function", [losses.sum_hinge, losses.max_hinge, losses.max_ent]
+)
+
+
+def random_violations(seed, scale=2.0):
+    rng = np.random.default_rng(seed)
+    values = np.where(rng.random((40, 6)) < 0.25, -np.inf, scale * rng.normal(size=(40, 6)))
+    values[0] = -np.inf
+    return jnp.asarray(values)
+
+
+def dot(dual, violations):
+    return np.sum(dual * np.where(np.isfinite(violations), violations, 0), -1)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_values_worked_by_hand(transform):
+    scores = jnp.array([1.0, 0.5, 2.0, -3.0])
+    mask, cost = jnp.array([True, True, False, True]), jnp.array([9.0, 2.0, 1.0, 4.5])
+    assert transform(losses.sum_hinge)(scores, 0) == 2.5
+    assert transform(losses.max_hinge)(scores, 0) == 2.0
+    assert transform(losses.sum_hinge)(scores, 0, mask=mask, cost=cost) == 2.0
+    assert transform(losses.max_hinge)(scores, 0, mask=mask, cost=cost) == 1.5
+    found = transform(losses.max_ent)(scores, 0, mask=mask, cost=cost, scale=2.0, margin=0.5)
+    assert found == pytest.approx(np.log(1 + np.exp(1.0) + np.exp(-3.5)) / 2)
+
+
+@each_loss
+def test_agrees_with_numpy_over_leading_axes(loss):
+    case = make_case(loss)
+    scores = np.random.default_rng(1).normal(size=(30, 4))
+    found = loss(
+        scores.reshape(5, 6, 4),
+        case.y.reshape(5, 6),
+        mask=case.mask.reshape(5, 6, 4),
+        cost=case.cost.reshape(5, 6, 4),
+    )
+    np.testing.assert_allclose(found.ravel(), case.losses(scores), rtol=1e-13)
+    mapped = jax.vmap(lambda f, y, m, c: loss(f, y, mask=m, cost=c))
+    np.testing.assert_allclose(mapped(scores, case.y, case.mask, case.cost), found.ravel(), 1e-13)
+
+
+def test_default_max_ent_is_cross_entropy():
+    scores, labels = np.random.default_rng(0).normal(size=(9, 5)), np.arange(9) % 5
+    expected = optax.softmax_cross_entropy_with_integer_labels(scores, labels)
+    np.testing.assert_allclose(losses.max_ent(scores, labels), expected, rtol=1e-13)
+
+
+@each_loss
+def test_fenchel_young(loss):
+    v = random_violations(0)
+    best = loss.maximizer(v)
+    np.testing.assert_allclose(loss.value(v) + loss.conjugate(best), dot(best, v), atol=1e-13)
+    np.testing.assert_allclose(jax.grad(lambda v: loss.value(v).sum())(v), best, atol=1e-13)
+    other = loss.prox(v / 3 + 0.2, 1.0)
+    assert np.all(loss.value(v) + loss.conjugate(other) >= dot(other, v) - 1e-13)
+
+
+@each_loss
+def test_conjugate_is_infinite_outside_its_domain(loss):
+    assert loss.conjugate(jnp.array([-1e-9, 0.5])) == np.inf
+    assert loss.conjugate(jnp.array([1 + 1e-9, 0.0])) == np.inf
+    assert np.isfinite(loss.conjugate(jnp.array([0.7, 0.7]))) == (loss.name == "sum_hinge")
+
+
+@each_loss
+@pytest.mark.parametrize("step", [0.01, 1.0, 50.0])
+def test_prox_agrees_with_cvxpy(loss, step):
+    point = np.random.default_rng(2).normal(size=(8, 5)) * np.geomspace(0.05, 5, 8)[:, None]
+    a = cp.Variable(point.shape, nonneg=True)
+    objective = cp.sum_squares(a - point) / 2
+    if loss.smooth:
+        entropy = cp.sum(cp.entr(a)) + cp.sum(cp.entr(1 - cp.sum(a, axis=1)))
+        objective -= step / loss.scale * entropy
+    used = a if loss.name == "sum_hinge" else cp.sum(a, axis=1)
+    best = cp.Problem(cp.Minimize(objective), [used <= 1]).solve(cp.CLARABEL)
+    found = jax.jit(loss.prox)(point, step)
+    value = np.sum((found - point) ** 2) / 2 + step * loss.conjugate(found).sum()
+    assert value == pytest.approx(best, rel=1e-7, abs=1e-7)
+
+
+@each_loss
+@pytest.mark.parametrize("step", [1e-6, 1e-2, 1.0, 1e4])
+def test_prox_keeps_the_maximizer_fixed(loss, step):
+    v = random_violations(3)
+    best = loss.maximizer(v)
+    np.testing.assert_allclose(loss.prox(best + step * v, step), best, atol=1e-10)
+
+
+@each_loss
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_prox_of_huge_points_is_feasible(loss, dtype):
+    found = loss.prox(random_violations(4, scale=1e9).astype(dtype), 1.0)
+    assert found.dtype == dtype
+    assert np.isfinite(loss.conjugate(found)).all()
+
+
+@each_loss
+def test_prox_derivative_matches_differences(loss):
+    point, tangent = jnp.asarray(np.random.default_rng(5).normal(size=(2, 10, 5)))
+    prox = jax.jit(lambda z: loss.prox(z, 0.5))
+    expected = (prox(point + 1e-6 * tangent) - prox(point - 1e-6 * tangent)) / 2e-6
+    gradient = jax.grad(lambda z: (prox(z) * tangent).sum())(point)
+    np.testing.assert_allclose(gradient, expected, atol=1e-7)  # The Jacobian is symmetric.
+
+
+@each_loss
+def test_curvature_is_the_derivative_of_the_dual(loss):
+    v = random_violations(6, scale=0.7)
+    tangent = jnp.asarray(np.random.default_rng(7).normal(size=v.shape))
+    dual, expected = jax.jvp(loss.maximizer if loss.smooth else loss._project, (v,), (tangent,))
+    np.testing.assert_allclose(loss._curvature(dual, v).apply(tangent), expected, atol=1e-12)
+
+
+@each_function
+@pytest.mark.parametrize("hidden", [-np.inf, np.inf, np.nan, 1e30])
+@pytest.mark.parametrize("candidates", [[1, 1, 0], [1, 0, 0]])
+def test_masked_scores_have_no_effect(function, hidden, candidates):
+    def loss(scores):
+        return function(scores, 0, mask=jnp.array(candidates))
+
+    scores, clean = jnp.array([0.2, 0.1, hidden]), jnp.array([0.2, 0.1, 0.0])
+    assert loss(scores) == loss(clean)
+    np.testing.assert_array_equal(jax.grad(loss)(scores), jax.grad(loss)(clean))
+    assert np.isfinite(jax.grad(loss)(scores)).all()
+    assert np.isfinite(jax.jvp(loss, (scores,), (jnp.arange(3.0),))[1])
+
+
+@each_function
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_huge_scores(function, dtype):
+    scores = jnp.array([-1e8, 1e8, 0], dtype)
+    value, gradient = jax.value_and_grad(function)(scores, 0)
+    assert value.dtype == dtype
+    assert value == pytest.approx(3e8 if function is losses.sum_hinge else 2e8)
+    assert np.isfinite(gradient).all()
+    tied = function(jnp.array([1e8, 1e8], dtype), 0)
+    assert tied == pytest.approx(np.log(2) if function is losses.max_ent else 1)
+
+
+def test_tiny_max_ent_losses_keep_their_digits():
+    assert losses.max_ent(jnp.array([100.0, 0.0]), 0) == pytest.approx(np.exp(-100), 1e-12, 0)
+
+
+def test_scale_and_margin_have_gradients_under_a_mask():
+    def loss(scale, margin):
+        mask = jnp.array([True, True, False])
+        return losses.max_ent(jnp.zeros(3), 0, mask=mask, scale=scale, margin=margin)
+
+    np.testing.assert_allclose(jax.grad(loss, (0, 1))(1.0, 0.0), [-np.log(2), 0.5])
+
+
+def test_excess_over_the_hinge_is_additive():
+    loss = jaxmc.MaxEnt(scale=5.0, margin=1.0)
+    assert loss.value(jnp.zeros(6)) == pytest.approx(np.log(7) / 5)
+    v = random_violations(8)
+    excess = loss.value(v) - jaxmc.MaxHinge().value(v)
+    assert np.all((excess >= 0) & (excess <= np.log(1 + np.isfinite(v).sum(1)) / 5))
+
+
+@each_function
+@pytest.mark.parametrize("label", [-1, 3])
+def test_a_label_out_of_range_gives_nan(function, label):
+    assert np.isnan(function(jnp.zeros(3), label))
+
+
+@each_function
+def test_shapes_are_checked(function):
+    with pytest.raises(AssertionError):
+        function(jnp.zeros((4, 3)), jnp.zeros(3, int))
+    with pytest.raises(AssertionError):
+        function(jnp.zeros((4, 3)), jnp.zeros(4, int), cost=jnp.ones((3, 3)))
