@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmc._rounding import gamma, is_double, norm
+from jaxmc._rounding import gamma, is_double, norm, underflow
 from jaxmc.losses._base import pairing
 from jaxmc.problem import Problem
 
@@ -64,7 +64,7 @@ class Certificate(NamedTuple):
     def gap(self, problem: Problem) -> Array:
         """A bound on P(W) - D(a), wide enough to show in the rounded value of P."""
         resolution = gamma(32, problem.dtype) * self.primal_value
-        return problem.lam * self.scaled_gap + resolution
+        return problem.lam * self.scaled_gap + resolution + underflow(2, problem.dtype)
 
 
 def certify(problem: Problem, params: Array, dual: Array) -> Certificate:
@@ -126,7 +126,11 @@ def duality_gap(problem: Problem, params: ArrayLike, dual: ArrayLike) -> Array:
 def bounded_violations(problem: Problem, params: Array) -> tuple[Array, Array]:
     """The violations, and for each row a bound on their error, with one rounding to spare."""
     scores = problem.features.bounded_scores(params)
-    cost = jnp.ones((), problem.dtype) if problem.cost is None else problem.cost.max(-1)
+    cost = (
+        jnp.ones((), problem.dtype)
+        if problem.cost is None
+        else problem._on_rivals(problem.cost).max(-1)
+    )
     margin = jnp.abs(problem.loss._required_margin(cost))
     error = 2 * scores.error + gamma(3, problem.dtype) * (2 * scores.size + margin)
     return problem._violations(scores.value), error
@@ -138,8 +142,8 @@ def maximizer_error(problem: Problem, dual: Array, violation_error: Array) -> Ar
     # exponent as much again.
     relative = jnp.expm1(4 * violation_error * problem.loss._sensitivity())
     relative += (1 + relative) * gamma(problem.num_classes + 16, problem.dtype)
-    underflow = problem.num_classes * jnp.finfo(problem.dtype).tiny
-    return jnp.minimum((dual.sum(-1) + underflow) * relative, 2)
+    flushed = underflow(problem.num_classes, problem.dtype)
+    return jnp.minimum((dual.sum(-1) + flushed) * relative + flushed, 2)
 
 
 def _certify_pair(problem: Problem, params: Array, dual: Array) -> Certificate:
@@ -178,4 +182,5 @@ def _residual(
     error += (problem._row_costs * problem._reach * dual_error).sum()
     # This covers the subtraction, and that of `Certificate.center`.
     error += gamma(4, dtype) * (norm(params) + norm(dual_params))
+    error += 4 * underflow(params.size + problem.num_rows, dtype) ** 0.5
     return params - dual_params, (1 + gamma(problem.num_rows + params.size, dtype)) * error

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
@@ -19,8 +20,22 @@ def matmul(a: ArrayLike, b: ArrayLike) -> Array:
 
 
 def norm(a: Array, axis: int | None = None) -> Array:
-    """The Euclidean norm along `axis`, or over all entries."""
-    return jnp.sqrt(jnp.sum(a * a, axis=axis))
+    """The Euclidean norm along `axis`, or over all entries, raised by what underflow can hide."""
+    return jnp.sqrt(
+        jnp.sum(a * a, axis=axis) + underflow(a.size if axis is None else a.shape[axis], a.dtype)
+    )
+
+
+def underflow(operations: int, dtype: DTypeLike) -> float:
+    """The absolute error of that many results flushed to zero."""
+    return operations * float(jnp.finfo(dtype).tiny)
+
+
+def power_of_two_above(a: Array) -> Array:
+    """For positive `a`, a power of two that is larger, by at most a factor of 2."""
+    info = jnp.finfo(a.dtype)
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(a), np.dtype(f"int{info.bits}"))
+    return jax.lax.bitcast_convert_type(((bits >> info.nmant) + 1) << info.nmant, a.dtype)
 
 
 def is_double(dtype: DTypeLike) -> bool:
@@ -43,17 +58,20 @@ class Product(NamedTuple):
     """No entry of the row is larger than this in magnitude."""
 
 
-def bounded_matmul(a: Array, b: Array, row_norms: Array) -> Product:
+def bounded_matmul(a: Array, b: Array, scales: Array, row_norms: Array) -> Product:
     """`a @ b` with an error bound that holds for any order of summation.
 
-    `row_norms` are those of `a`. In float32 the usual bound would swamp every certificate, so
-    the leading bits of the factors are multiplied and summed exactly, block by block.
+    The bound is that of `(a / scales) @ (scales * b)`, for powers of two that even out the columns
+    of `a`; `row_norms` are those of `a / scales`. In float32 the usual bound would swamp every
+    certificate, so the factors' leading bits are multiplied and summed exactly, block by block.
     """
     terms = a.shape[1]
+    flushed = underflow(8 * terms, a.dtype)
     if is_double(a.dtype):
-        size = row_norms * norm(b, 0).max()
-        return Product(matmul(a, b), gamma(terms, a.dtype) * size, size)
+        size = row_norms * norm(scales[:, None] * b, 0).max()
+        return Product(matmul(a, b), gamma(terms, a.dtype) * size + flushed, size)
 
+    a, b = a / scales, scales[:, None] * b
     blocks = -(-terms // _BLOCK)
     width = -(-terms // blocks)
     padding = blocks * width - terms
@@ -75,15 +93,11 @@ def bounded_matmul(a: Array, b: Array, row_norms: Array) -> Product:
         return Product(value, total.error + error + unit * size * (blocks > 1), size), None
 
     zeros = jnp.zeros((a.shape[0], b.shape[1]), a.dtype)
-    return jax.lax.scan(add, Product(zeros, zeros[:, 0], zeros[:, 0]), (left, right))[0]
+    return jax.lax.scan(add, Product(zeros, zeros[:, 0] + flushed, zeros[:, 0]), (left, right))[0]
 
 
 def _leading_bits(a: Array, axis: int) -> Array:
     """Rounds to integers of at most `_BITS` bits times one power of two along `axis`."""
     largest = jnp.maximum(jnp.abs(a).max(axis, keepdims=True), 2.0**-60)
-    exponent = jnp.frexp(jax.lax.stop_gradient(largest))[1].astype(jnp.int32) - _BITS
-
-    def power_of_two(exponent: Array) -> Array:
-        return jax.lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
-
-    return jnp.round(a * power_of_two(-exponent)) * power_of_two(exponent)
+    unit = power_of_two_above(largest) * 2.0**-_BITS
+    return jnp.round(a / unit) * unit

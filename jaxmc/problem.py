@@ -55,17 +55,25 @@ class Problem:
 
     @property
     def _row_costs(self) -> Array:
-        """C·s_i: the weights of the losses in P/lam."""
-        return self.weights / (self.lam * self.num_rows)
+        """C·s_i: the weights of the losses in P/lam.
+
+        Traced values were never validated, so a bad one becomes NaN, which no certificate passes.
+        """
+        valid = (self.weights >= 0) & (self.lam > 0)
+        return jnp.where(valid, self.weights / self.lam / self.num_rows, jnp.nan)
 
     @property
     def _reach(self) -> Array:
         """M_i: no score difference of row i moves by more than M_i·‖ΔW‖."""
         return 2**0.5 * self.features.norms
 
-    def _without(self, row: ArrayLike) -> Self:
-        """The problem with s_row = 0, and the same lam·n."""
-        return dataclasses.replace(self, weights=self.weights.at[row].set(0))
+    def _without(self, row: Array) -> Self:
+        """The problem with s_row = 0, and the same lam·n. A row out of range gives NaN."""
+        index = jnp.arange(self.num_rows)
+        weights = jnp.where(index == row, 0, self.weights)
+        return dataclasses.replace(
+            self, weights=jnp.where((row >= 0) & (row < self.num_rows), weights, jnp.nan)
+        )
 
     def _take(self, rows: Array) -> Self:
         """The problem of some rows alone, at the same C."""

@@ -8,7 +8,7 @@ from reference import ACCURACY, LOSSES, MAIN, exact, make_case
 
 import jaxmc
 from jaxmc._certificate import certify
-from jaxmc._rounding import bounded_matmul
+from jaxmc.features._dense import Dense
 
 each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
@@ -107,7 +107,7 @@ def test_bounded_products(dtype, terms, kind):
     elif kind == "zero":
         a[3], b[:, 1] = 0, 0
     a, b = a.astype(dtype), b.astype(dtype)
-    product = jax.device_get(jax.jit(bounded_matmul)(a, b, np.linalg.norm(a, axis=1)))
+    product = jax.device_get(jax.jit(lambda a, b: Dense.of(a).bounded_scores(b))(a, b))
     true = a.astype(np.longdouble) @ b.astype(np.longdouble)
     assert np.all(np.abs(product.value - true).max(1) <= product.error)
     assert np.all(np.abs(product.value).max(1) <= product.size * (1 + terms * 1e-15))

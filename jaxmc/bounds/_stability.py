@@ -23,7 +23,7 @@ from jaxmc.loo import LeaveOneOut
 from jaxmc.losses import MaxEnt, MaxHinge, SumHinge
 from jaxmc.problem import Problem
 from jaxmc.solvers import Solution
-from jaxmc.solvers._loop import solve, starting_point
+from jaxmc.solvers._loop import solve
 
 _KIND = "loo_estimate"
 _HINGE = "mean held-out hinge"
@@ -102,8 +102,11 @@ def _on_host(values: Any) -> Any:
 
 
 def _facts(problem: Problem, solution: Solution) -> _Facts:
-    params, dual = starting_point(problem, solution)
-    return _on_host(_compute_facts(problem, params, dual, solution.primal_value, solution.gap))
+    # The solution may be that of another lam or other weights, so it is certified afresh.
+    fresh = solve(problem, init=solution, max_steps=0)
+    return _on_host(
+        _compute_facts(problem, fresh.params, fresh.dual, fresh.primal_value, fresh.gap)
+    )
 
 
 @jax.jit

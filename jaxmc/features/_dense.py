@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc._rounding import Product, bounded_matmul, matmul, norm
+from jaxmc._rounding import Product, bounded_matmul, matmul, norm, power_of_two_above
 
 # Up to this width, storing the d(d+1)/2 products of each row's features beats one matrix product
 # per weighting.
@@ -24,12 +24,16 @@ class Dense:
     transpose: Array
     """Stored, because XLA would otherwise copy it for every adjoint."""
     norms: Array
-    """‖φ(x_i)‖."""
+    """‖φ(x_i)‖, which is 0 only for a row of zeros."""
+    scales: Array
+    """A power of two near the size of each column. Rounding bounds use it to even them out."""
+    scaled_norms: Array
 
     @classmethod
     def of(cls, x: Array) -> Self:
         """The features with these rows."""
-        return cls(x, x.T, norm(x, 1))
+        scales = power_of_two_above(jnp.maximum(jnp.abs(x).max(0), 2.0**-60))
+        return cls(x, x.T, jnp.where(x.any(1), norm(x, 1), 0), scales, norm(x / scales, 1))
 
     @property
     def width(self) -> int:
@@ -39,7 +43,7 @@ class Dense:
     def take(self, rows: Array) -> Self:
         """The features of some rows."""
         x = self.x[rows]
-        return type(self)(x, x.T, self.norms[rows])
+        return type(self)(x, x.T, self.norms[rows], self.scales, self.scaled_norms[rows])
 
     def scores(self, params: Array) -> Array:
         """The (n, c) scores."""
@@ -51,11 +55,12 @@ class Dense:
 
     def bounded_scores(self, params: Array) -> Product:
         """`scores`, with a bound on their rounding error."""
-        return bounded_matmul(self.x, params, self.norms)
+        return bounded_matmul(self.x, params, self.scales, self.scaled_norms)
 
     def bounded_adjoint(self, coefficients: Array) -> tuple[Array, Array]:
         """`adjoint`, and a bound on the norm of its rounding error."""
-        product = bounded_matmul(self.transpose, coefficients, norm(self.transpose, 1))
+        ones = jnp.ones_like(self.norms)
+        product = bounded_matmul(self.transpose, coefficients, ones, norm(self.transpose, 1))
         return product.value, norm(product.error) * coefficients.shape[1] ** 0.5
 
     def gram(self, other: Self) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmc._certificate import Certificate
-from jaxmc._rounding import gamma, norm
+from jaxmc._rounding import gamma, norm, underflow
 from jaxmc.problem import Problem
 from jaxmc.solvers._loop import at_floor
 
@@ -64,17 +64,22 @@ def screen(problem: Problem, full: Certificate) -> Ball:
     coefficients = problem._coefficients(full.dual)
     removed = _widen(problem, norms * norm(coefficients, 1))
     radius = full.radius(removed)
+    inactive = (norms == 0) | ~coefficients.any(1)
+    # How far `removed` may overstate the length of φ(x_k) ⊗ α_k.
+    slack = (
+        _widen(problem, removed)
+        - removed
+        + 2 * norms * underflow(problem.num_classes, problem.dtype) ** 0.5
+    )
     scores = problem.features.bounded_scores(full.center)
     rounding = 2 * scores.error + gamma(6, problem.dtype) * scores.size
     rounding += gamma(problem.features.width + 8, problem.dtype) * removed * norms
     return Ball(
         scores.value - norms[:, None] ** 2 / 2 * coefficients,
         _widen(problem, radius * problem._reach + rounding),
-        removed / 2,
-        _widen(problem, radius + full.radius() + 2 * full.offset())
-        + _widen(problem, removed)
-        - removed,
-        (norms == 0) | ((removed == 0) & at_floor(full)),
+        jnp.where(inactive, 0, removed / 2),
+        _widen(problem, radius + full.radius() + 2 * full.offset() + slack),
+        (norms == 0) | (inactive & at_floor(full)),
     )
 
 

@@ -88,8 +88,7 @@ def _screen_chunk(
     variables = shared.variables
 
     def lane(row: Array, moves: Array) -> Ball:
-        changes = variables.dual_changes(problem, variables.coefficients(problem, moves))
-        dual = full.dual[shared.rows].at[shared.slots].add(changes)
+        dual = full.dual[shared.rows].at[shared.slots].add(variables.dual_changes(problem, moves))
         found = amend(problem, full, shared.rows, dual, row)
         return certified_ball(problem, full, row, found)._replace(final=jnp.array(False))
 

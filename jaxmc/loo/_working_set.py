@@ -46,10 +46,10 @@ class WorkingSet(NamedTuple):
         gained = jnp.where(is_label(self.reference, problem.num_classes), moves[:, None], 0)
         return gained - jnp.where(is_label(self.target, problem.num_classes), moves[:, None], 0)
 
-    def dual_changes(self, problem: Problem, coefficients: Array) -> Array:
+    def dual_changes(self, problem: Problem, moves: Array) -> Array:
         """The same as changes of the dual, on the rivals."""
         costs = problem._row_costs[self.row]
-        return -coefficients / jnp.where(costs > 0, costs, 1)[:, None]
+        return self.coefficients(problem, -moves / jnp.where(costs > 0, costs, 1))
 
 
 class Pairs:

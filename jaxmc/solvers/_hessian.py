@@ -8,14 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc._rounding import matmul, norm
 from jaxmc.features._dense import triangle_index
 from jaxmc.losses._base import Curvature, is_label
 from jaxmc.problem import Problem
 
 _CHUNK_ENTRIES = 2**20
-_MAX_PRECONDITIONER = 1024
-_MAX_CG_STEPS = 500
 
 
 def can_store(problem: Problem) -> bool:
@@ -41,9 +38,7 @@ def edge_weights(problem: Problem, curvature: Curvature) -> Array:
 
 def laplacian(edges: Array, num_classes: int) -> Array:
     """The (c, c, ...) Laplacians with the (pairs, ...) edge weights."""
-    diagonal = jnp.eye(num_classes, dtype=bool).reshape(
-        num_classes, num_classes, *[1] * (edges.ndim - 1)
-    )
+    diagonal = jnp.expand_dims(jnp.eye(num_classes, dtype=bool), range(2, edges.ndim + 1))
     adjacency = jnp.where(diagonal, 0, edges[triangle_index(num_classes, 1)])
     return jnp.where(diagonal, adjacency.sum(1, keepdims=True), -adjacency)
 
@@ -78,7 +73,7 @@ def factor_solve(factor: Array, vectors: Array) -> Array:
     return jax.scipy.linalg.cho_solve((factor, True), vectors)
 
 
-def _plus_identity(matrix: Array) -> Array:
+def plus_identity(matrix: Array) -> Array:
     """I + matrix, with the diagonal raised enough that rounding leaves it positive definite."""
     guard = 8 * jnp.finfo(matrix.dtype).eps * len(matrix) ** 0.5
     return jnp.where(jnp.eye(len(matrix), dtype=bool), 1 + (1 + guard) * matrix, matrix)
@@ -86,56 +81,5 @@ def _plus_identity(matrix: Array) -> Array:
 
 def solve_directly(problem: Problem, curvature: Curvature, gain: Array, vector: Array) -> Array:
     """Solves with the Hessian at w = gain·C·s by Cholesky's method."""
-    hessian = _plus_identity(data_hessian(problem, curvature, gain * problem._row_costs))
+    hessian = plus_identity(data_hessian(problem, curvature, gain * problem._row_costs))
     return factor_solve(cholesky(hessian), vector.T.ravel()).reshape(vector.T.shape).T
-
-
-def solve_iteratively(
-    problem: Problem, curvature: Curvature, gain: Array, vector: Array, tol: Array
-) -> Array:
-    """Solves with the same Hessian by conjugate gradients, to a relative residual of `tol`.
-
-    The preconditioner spreads each row's curvature evenly over the classes, which undoes the
-    scales of the features and, unless there are very many, their correlations.
-    """
-    features = problem.features
-    weights = gain * problem._row_costs * curvature.trace() / problem.num_classes
-    if features.width <= min(_MAX_PRECONDITIONER, problem.num_rows):
-        factor = cholesky(_plus_identity(features.adjoint(weights[:, None] * features.x)))
-        inverse = factor_solve(factor, jnp.eye(features.width, dtype=problem.dtype))
-    else:
-        inverse = 1 / (1 + matmul(features.transpose**2, weights))
-
-    def precondition(residual: Array) -> Array:
-        # Along the mean over classes the Hessian is the identity.
-        mean = residual.mean(1, keepdims=True)
-        rest = residual - mean
-        return mean + (matmul(inverse, rest) if inverse.ndim == 2 else inverse[:, None] * rest)
-
-    def apply(direction: Array) -> Array:
-        change = curvature.apply(problem._violation_change(direction))
-        return direction - gain * problem._dual_params(change)
-
-    # jax.scipy.sparse.linalg.cg would compile the product twice, and run it once on zeros.
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        solution, residual, direction, previous, count = state
-        preconditioned = precondition(residual)
-        product = (residual * preconditioned).sum()
-        direction = preconditioned + product / previous * direction
-        image = apply(direction)
-        length = product / (direction * image).sum()
-        length = jnp.where(length > 0, length, 0)
-        return (
-            solution + length * direction,
-            residual - length * image,
-            direction,
-            product,
-            count + 1,
-        )
-
-    def unsolved(state: tuple[Array, ...]) -> Array:
-        return (norm(state[1]) > tol * norm(vector)) & (state[4] < _MAX_CG_STEPS)
-
-    zeros = jnp.zeros_like(vector)
-    start = (zeros, vector, zeros, jnp.ones((), problem.dtype), jnp.array(0))
-    return jax.lax.while_loop(unsolved, step, start)[0]

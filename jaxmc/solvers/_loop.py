@@ -100,14 +100,16 @@ def solve_to(
     """
 
     def small_gap(found: Certificate) -> Array:
-        return found.gap(problem) <= tol * found.primal_value
+        gap, value = found.gap(problem), found.primal_value
+        # No gap is small beside P = 0, but no P is smaller.
+        return jnp.isfinite(gap) & ((gap <= tol * value) | ((value == 0) & at_floor(found)))
 
     def goal(found: Certificate) -> Array:
         radius = found.radius() + found.offset()
         return small_gap(found) & (radius * problem._reach.max() <= score_tol)
 
     best, steps, status = run(problem, solver, params, dual, goal, max_steps)
-    status = jnp.where(small_gap(best) & jnp.isfinite(best.scaled_gap), 0, status)
+    status = jnp.where(small_gap(best), int(Status.CONVERGED), status)
     return as_solution(problem, best, steps, status), best
 
 

@@ -19,10 +19,12 @@ from jaxmc._rounding import norm
 from jaxmc.problem import Problem
 from jaxmc.solvers import _hessian
 from jaxmc.solvers._base import Solver
+from jaxmc.solvers._conjugate_gradients import solve_iteratively
 
 _GAIN_GROWTH = 3.0
-# For a smooth loss, conjugate gradients beat factorising above this many parameters.
+# Conjugate gradients beat factorising above these many parameters.
 _SMOOTH_DIRECT_SIZE = 128
+_HINGE_DIRECT_SIZE = 1280
 _MAX_SEARCH_STEPS = 40
 
 
@@ -83,13 +85,12 @@ class Newton(Solver):
 def _solve(problem: Problem, state: _State, dual: Array, gradient: Array) -> Array:
     """The Hessian's inverse times the gradient."""
     curvature = problem.loss._curvature(dual, state.point)
-    if _hessian.can_store(problem) and (
-        not problem.loss.smooth or gradient.size <= _SMOOTH_DIRECT_SIZE
-    ):
+    largest = _SMOOTH_DIRECT_SIZE if problem.loss.smooth else _HINGE_DIRECT_SIZE
+    if _hessian.can_store(problem) and gradient.size <= largest:
         return _hessian.solve_directly(problem, curvature, state.gain, gradient)
     progress = norm(gradient) / (norm(gradient) + norm(state.params))
     tol = jnp.clip(jnp.sqrt(progress), 1e-3, 0.2)
-    return _hessian.solve_iteratively(problem, curvature, state.gain, gradient, tol)
+    return solve_iteratively(problem, curvature, state.gain, gradient, tol)
 
 
 def _line_search(
@@ -108,11 +109,11 @@ def _line_search(
         low_excess: Array
         high: Array
         high_excess: Array
-        count: Array
+        trials: Array
         done: Array
 
     def refine(s: Search) -> Search:
-        first = s.count == 0
+        first = s.trials == 0
         between = s.low + (s.high - s.low) * s.low_excess / (s.low_excess - s.high_excess)
         length = jnp.where(first, 1, between)
         rise, dual = trial(length)
@@ -125,13 +126,13 @@ def _line_search(
             jnp.where(short, excess, jnp.where(first, s.low_excess, s.low_excess / 2)),
             jnp.where(short, s.high, length),
             jnp.where(short, s.high_excess / 2, excess),
-            s.count + 1,
+            s.trials + 1,
             (excess <= 0.11) & (first | (excess >= -0.15)),
         )
 
     zero = jnp.zeros_like(descent)
     start = Search(zero, dual, zero, zero - 0.9, zero + 1, zero + 1, jnp.array(0), descent <= 0)
-    end = jax.lax.while_loop(lambda s: ~s.done & (s.count < _MAX_SEARCH_STEPS), refine, start)
+    end = jax.lax.while_loop(lambda s: ~s.done & (s.trials < _MAX_SEARCH_STEPS), refine, start)
     return end.length, end.dual
 
 

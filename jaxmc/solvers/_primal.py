@@ -42,7 +42,7 @@ class Primal(Solver):
     _default_max_steps: ClassVar[int] = 10_000
 
     def _init(self, problem: Problem, params: Array, dual: Array) -> _State:
-        if not isinstance(self.optimizer, optax.GradientTransformation):
+        if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
             raise ValueError(
                 "Primal needs an optax optimiser such as optax.adam(1e-2), "
                 f"but got {self.optimizer!r}"
