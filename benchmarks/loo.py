@@ -136,8 +136,8 @@ def run_peer(case: Case, x: np.ndarray, y: np.ndarray, ours: Run, sample: int) -
         same = scores.argmax(1) == exact.argmax(1)
         return bool(np.all(close if case.need == "scores" else close | same))
 
-    setting = peer.fastest(rows, accurate)
-    return len(y) * peer.refit(setting, rng.choice(len(y), sample, replace=False))[1], str(setting)
+    seconds, setting = peer.fastest(rows, accurate, rng.choice(len(y), sample, replace=False))
+    return len(y) * seconds, str(setting)
 
 
 def main() -> None:

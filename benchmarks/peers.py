@@ -59,8 +59,10 @@ class Peer:
                 scores.append(coef @ self.x[row])
         return np.array(scores), seconds / len(rows)
 
-    def fastest(self, rows: np.ndarray, accurate: Callable[[np.ndarray], bool]) -> Setting:
-        """The fastest setting whose held-out scores on these rows are accurate."""
+    def fastest(
+        self, rows: np.ndarray, accurate: Callable[[np.ndarray], bool], timed: np.ndarray
+    ) -> tuple[float, Setting]:
+        """Of the settings that are accurate on `rows`, the fastest on `timed`, with its seconds."""
         solvers = ["lbfgs", "newton-cg", "newton-cholesky"] if self.smooth else ["liblinear"]
         threads = {1, os.cpu_count() or 1} if self.smooth else {1}
         ladder = [m * 10.0**-k for k in range(1, 10) for m in (3, 1)]
@@ -71,4 +73,7 @@ class Peer:
                     for setting in (Setting(solver, tol, n) for n in threads):
                         found[setting] = self.refit(setting, rows[:10])[1]
                     break
-        return min(found, key=found.__getitem__)
+        close = [setting for setting in found if found[setting] < 3 * min(found.values())]
+        return min(
+            ((self.refit(setting, timed)[1], setting) for setting in close), key=lambda r: r[0]
+        )

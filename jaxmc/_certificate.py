@@ -126,14 +126,17 @@ def duality_gap(problem: Problem, params: ArrayLike, dual: ArrayLike) -> Array:
 def bounded_violations(problem: Problem, params: Array) -> tuple[Array, Array]:
     """The violations, and for each row a bound on their error, with one rounding to spare."""
     scores = problem.features.bounded_scores(params)
-    cost = (
-        jnp.ones((), problem.dtype)
-        if problem.cost is None
-        else problem._on_rivals(problem.cost).max(-1)
+    return problem._violations(scores.value), 2 * scores.error + violation_rounding(
+        problem, scores.size
     )
-    margin = jnp.abs(problem.loss._required_margin(cost))
-    error = 2 * scores.error + gamma(3, problem.dtype) * (2 * scores.size + margin)
-    return problem._violations(scores.value), error
+
+
+def violation_rounding(problem: Problem, size: Array) -> Array:
+    """For each row, the error of three roundings in violations, from scores of at most `size`."""
+    cost = jnp.ones((), problem.dtype)
+    if problem.cost is not None:
+        cost = problem._on_rivals(problem.cost).max(-1)
+    return gamma(3, problem.dtype) * (2 * size + jnp.abs(problem.loss._required_margin(cost)))
 
 
 def maximizer_error(problem: Problem, dual: Array, violation_error: Array) -> Array:

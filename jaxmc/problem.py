@@ -43,7 +43,7 @@ class Problem:
     @property
     def dtype(self) -> np.dtype:
         """The precision of every computation on this problem."""
-        return self.weights.dtype
+        return self.features.x.dtype
 
     @property
     def _params_shape(self) -> tuple[int, int]:

@@ -162,6 +162,15 @@ def test_the_large_scale_bound(scale):
         assert_holds(case, bound, mean(case, case.hinges(scores)), scores)
 
 
+def test_a_solution_of_another_problem_cannot_break_a_bound():
+    case = next(random_cases("large_margin"))
+    other = jaxmc.solve(case.but(C=100.0).problem())
+    problem, (full, removed, scores) = case.problem(), brute_force(case)
+    assert mean(case, case.losses(scores)) <= bounds.loo_max_ent_loss(problem, other).value
+    distance = np.linalg.norm(removed - full, axis=(1, 2))
+    assert np.all(distance <= bounds.loo_distance(problem, other).value)
+
+
 def test_screened_rows_widen_the_measured_interval():
     case = next(random_cases("max_hinge")).but(C=0.3)
     problem, left = case.problem(), mean(case, case.hinges(brute_force(case)[2]))

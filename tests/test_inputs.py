@@ -1,5 +1,6 @@
 """Ordinary and awkward arrays, from `make_problem` to the end of a leave-one-out run."""
 
+import dataclasses
 import subprocess
 import sys
 
@@ -7,7 +8,8 @@ import jax
 import numpy as np
 import pytest
 import scipy.sparse
-from reference import MAIN, assert_true, brute_force, exact, make_case
+from reference import LOSSES, MAIN, assert_true, brute_force, exact, make_case
+from sklearn.datasets import load_wine
 
 import jaxmc
 
@@ -107,6 +109,45 @@ def test_a_column_times_ten_thousand(loss):
     slow = jaxmc.solve(case.problem(), jaxmc.solvers.DualAscent(), max_steps=2000)
     assert not slow.converged
     assert case.primal(slow.params) - best <= slow.gap
+
+
+@each_loss
+@pytest.mark.parametrize("power", [-66, -30, 30, 32, 58])
+def test_extreme_units_in_float32(loss, power):
+    """The same problem in other units, in which squares underflow."""
+    case = make_case(loss)
+    full, removed, scores = brute_force(case)
+    scaled = case.but(x=case.x * 2.0**power, C=4.0 ** -max(power, -58))
+    if power < -58:
+        full, removed, scores = brute_force(case.but(C=4.0 ** (power + 58)))
+    loo = jaxmc.leave_one_out(scaled.problem(np.float32), max_steps=60)
+    assert_true(scaled, loo, (full * 2.0**-power, removed * 2.0**-power, scores))
+
+
+@pytest.mark.parametrize(("loss", "C"), [("max_hinge", 1.0), ("max_ent", 1000.0)])
+def test_unscaled_data_is_certified(loss, C):
+    x, y = load_wine(return_X_y=True)
+    assert jaxmc.leave_one_out(jaxmc.make_problem(x, y, loss=LOSSES[loss], C=C)).converged.all()
+
+
+def test_costs_off_the_rivals_do_not_matter():
+    case = make_case("max_hinge")
+    solution = fit(case.but(cost=np.where(case.rivals, case.cost, 1e12)), tol=None)
+    assert solution.converged
+    assert solution.primal_value == fit(case, tol=None).primal_value
+
+
+@each_loss
+def test_bad_traced_values_never_converge(loss):
+    problem = make_case(loss).problem()
+    for change in ({"lam": -problem.lam}, {"weights": problem.weights.at[3].set(-1)}):
+        solution = jaxmc.solve(dataclasses.replace(problem, **change))
+        assert (solution.status, solution.gap) == (jaxmc.Status.NON_FINITE, np.inf)
+
+
+def test_an_overflowing_objective_has_not_converged():
+    case = make_case("large_margin", C=1e-36).but(weights=np.full(30, 1e38))
+    assert jaxmc.solve(case.problem(np.float32)).status == jaxmc.Status.NON_FINITE
 
 
 @each_loss

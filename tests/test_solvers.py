@@ -64,7 +64,7 @@ def test_an_optimizer_on_a_hinge_has_a_true_and_shrinking_gap(loss, solver):
 
 
 @pytest.mark.parametrize("loss", MAIN)
-@pytest.mark.parametrize("shape", [(40, 200, 3), (30, 1100, 3), (150, 30, 130)])
+@pytest.mark.parametrize("shape", [(40, 200, 3), (30, 1100, 3), (1030, 10, 130)])
 def test_wide_problems_and_many_classes(loss, shape):
     """These take the other ways of building the Hessian, and conjugate gradients."""
     case = make_case(loss, shape=shape)
@@ -138,6 +138,11 @@ def test_divergence_is_reported_with_the_best_iterate(loss):
     solution = jaxmc.solve(case.problem(), Primal(optax.sgd(1e12)))
     assert solution.status == Status.NON_FINITE
     assert_true_gap(case, solution, exact(case))
+
+
+def test_an_optimizer_that_wraps_another():
+    solver = Primal(optax.MultiSteps(optax.sgd(0.3), 2))
+    assert jaxmc.solve(make_case("max_ent").problem(), solver).converged
 
 
 def test_lbfgs_in_float32():

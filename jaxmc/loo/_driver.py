@@ -11,6 +11,7 @@ from jaxmc import _inputs
 from jaxmc.loo import _dual_screen, _newton_screen, _pivoting, _quasi_newton
 from jaxmc.loo._ball import screen
 from jaxmc.loo._job import Job
+from jaxmc.loo._lanes import one_blas_thread
 from jaxmc.loo._refit import refit_rows, resolve_score_tol
 from jaxmc.loo._result import LeaveOneOut, summarize
 from jaxmc.loo._working_set import Pairs
@@ -56,20 +57,21 @@ def leave_one_out(
     score_tol = np.asarray(resolve_score_tol(problem, score_tol))
     generic, max_steps = _loop.resolve(solver, max_steps)
 
-    solution, full = _loop.solve_to(
-        problem,
-        generic,
-        *_loop.starting_point(problem, solution),
-        np.array(_loop.default_tol(problem), problem.dtype),
-        np.array(_POLISH * score_tol, problem.dtype),
-        max_steps,
-    )
-    if need == "predictions":
-        score_tol = np.full_like(score_tol, np.inf)
-    job = Job(problem, full, screen(problem, full), rows, score_tol, max_steps, progress)
-    if solver is None and np.isfinite(solution.gap) and len(job.pending()):
-        _fast_paths(job)
-    refit_rows(job, generic)
+    with one_blas_thread():
+        solution, full = _loop.solve_to(
+            problem,
+            generic,
+            *_loop.starting_point(problem, solution),
+            np.array(_loop.default_tol(problem), problem.dtype),
+            np.array(_POLISH * score_tol, problem.dtype),
+            max_steps,
+        )
+        if need == "predictions":
+            score_tol = np.full_like(score_tol, np.inf)
+        job = Job(problem, full, screen(problem, full), rows, score_tol, max_steps, progress)
+        if solver is None and np.isfinite(solution.gap) and len(job.pending()):
+            _fast_paths(job)
+        refit_rows(job, generic)
     return summarize(job, rows, solution)
 
 

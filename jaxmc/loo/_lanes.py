@@ -5,6 +5,7 @@ The host sends *chunks* of rows to a compiled kernel. The kernel goes through it
 """
 
 import collections
+import contextlib
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -47,6 +48,14 @@ def count_threads(problem: Problem) -> int:
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _MAX_THREADS) if on_cpu(problem) else 2
+
+
+def one_blas_thread() -> contextlib.AbstractContextManager:
+    """Keeps BLAS on the calling thread. Its idle workers spin, which takes cores from XLA and
+    from the other BLAS: NumPy and SciPy each bring their own."""
+    from threadpoolctl import threadpool_limits  # Here, to keep it out of `import jaxmc`.
+
+    return threadpool_limits(1, "blas")
 
 
 def each_lane(function: Callable[..., Any]) -> Callable[..., Any]:

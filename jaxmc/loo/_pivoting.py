@@ -22,7 +22,7 @@ from jaxmc.loo._working_set import Pairs, to_device
 from jaxmc.problem import Problem
 
 MAX_SIZE = 4096
-_SIZE_PER_FREE_PAIR = 2.5
+_SIZE_PER_FREE_PAIR = 3.0
 _GROUP = 64
 _RETRIES = 3
 
@@ -45,7 +45,7 @@ def refit_rows(job: Job, pairs: Pairs) -> None:
         chunks = in_chunks(kernel, rows, max(CHUNK // 2, lanes), count_threads(problem))
         for chunk, (balls, params, ended) in chunks:
             job.record(chunk, balls, refitted=True)
-            again = job.is_open(chunk) & ended
+            again = job.is_open(chunk) & ended & np.isfinite(params).all((1, 2))
             missed.update(zip(chunk[again], params[again], strict=True))
         return missed
 

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxmc._certificate import violation_rounding
 from jaxmc._rounding import gamma
 from jaxmc.loo._job import Job
 from jaxmc.losses._base import relative_scores
@@ -55,17 +56,20 @@ def _read_scores(problem: Problem, scores: Array, score_error: Array) -> tuple[A
     margin = -problem._on_rivals(relative_scores(scores, problem.labels), -np.inf).max(-1)
     violations = problem._violations(scores)
     losses = problem.loss.value(violations)
+    score_error += 2 * violation_rounding(problem, abs(scores).max(-1))
     # A loss is convex and increasing, so it rises by at least as much as it can fall.
     highest = problem.loss.value(problem._on_rivals(violations + score_error[:, None], -np.inf))
     rounding = gamma(4 * problem.num_classes + 32, problem.dtype) * highest
     return margin, losses, highest - losses + rounding
 
 
+def _unknown_as_inf(bound: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(bound), np.inf, bound)
+
+
 def summarize(job: Job, rows: np.ndarray, solution: Solution) -> LeaveOneOut:
     """The result for these rows."""
     problem, balls = job.problem, job.balls
-    for bound in (balls.score_error, balls.distance_error):
-        bound[np.isnan(bound)] = np.inf
     margin, loss, loss_error = (
         np.asarray(column)[rows]
         for column in _read_scores(problem, balls.scores, balls.score_error)
@@ -84,11 +88,11 @@ def summarize(job: Job, rows: np.ndarray, solution: Solution) -> LeaveOneOut:
         rows=rows,
         scores=scores,
         margin=margin,
-        score_error=balls.score_error[rows],
+        score_error=_unknown_as_inf(balls.score_error[rows]),
         loss=loss,
-        loss_error=loss_error,
+        loss_error=_unknown_as_inf(loss_error),
         distance=balls.distance[rows],
-        distance_error=balls.distance_error[rows],
+        distance_error=_unknown_as_inf(balls.distance_error[rows]),
         prediction=prediction,
         certified=certified,
         converged=job.converged(rows),

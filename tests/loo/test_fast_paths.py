@@ -45,6 +45,13 @@ def test_pivoting_regrows_its_working_set(loss, monkeypatch):
     assert jaxmc.leave_one_out(problem).score_error.max() > 1e-2
 
 
+def test_refinement_repairs_rounding(monkeypatch):
+    problem = make_case("max_hinge", 1e4, shape=(70, 6, 5), spread=2.0).problem()
+    refined = jaxmc.leave_one_out(problem).score_error
+    monkeypatch.setattr(_pivoting, "_RETRIES", 1)
+    assert refined.max() <= 1e-2 < jaxmc.leave_one_out(problem).score_error.max()
+
+
 @each_hinge
 def test_pivoting_in_many_lanes(loss, monkeypatch):
     """As on an accelerator."""

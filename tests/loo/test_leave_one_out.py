@@ -142,7 +142,9 @@ def test_refit_under_jit_and_vmap(loss):
     problem = case.problem()
     refit = functools.partial(jaxmc.loo.refit, score_tol=1e-3)
     rough = jaxmc.solve(problem, tol=0.1)
-    found = jax.jit(jax.vmap(refit, (None, None, 0)))(problem, rough, jnp.arange(30))
+    refits = jax.jit(jax.vmap(refit, (None, None, 0)))
+    assert np.all(refits(problem, rough, jnp.r_[-15:0, 30:45]).status == jaxmc.Status.NON_FINITE)
+    found = refits(problem, rough, jnp.arange(30))
     assert found.converged[clear_winner(case, scores, 1e-3)].all()
     held_out = np.einsum("kd,kdc->kc", case.x, found.params)
     assert spread(held_out - scores).max() <= 1e-3
