@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxmc._rounding import norm
 from jaxmc.features._dense import Dense
 from jaxmc.losses._base import Loss, among_rivals, is_label, relative_scores
 
@@ -105,6 +106,11 @@ class Problem:
     def _dual_params(self, dual: Array) -> Array:
         """V(a), which is the solution at the optimal dual."""
         return self.features.adjoint(self._coefficients(dual))
+
+    def _dual_lengths(self, dual: Array) -> Array:
+        """‖φ(x_i) ⊗ α_i‖ for each row."""
+        coefficients = self._coefficients(dual)
+        return jnp.where(coefficients.any(1), self.features.norms * norm(coefficients, 1), 0)
 
     def _objective(self, losses: Array, params: Array) -> Array:
         return jnp.mean(self.weights * losses) + self.lam / 2 * jnp.sum(params * params)

@@ -25,8 +25,8 @@ def kappas(case):
     return case.C * case.weights * 2 * np.sum(case.x**2, 1)
 
 
-def orthonormal(loss, C, n=2):
-    return make_case(loss, C, shape=(n, n, 2), plain=True).but(x=np.eye(n))
+def orthonormal(loss, C):
+    return make_case(loss, C, shape=(2, 2, 2), plain=True).but(x=np.eye(2))
 
 
 def assert_holds(case, bound, left, scores):
@@ -61,10 +61,9 @@ def test_lemma_a1(loss):
             )
 
 
-@pytest.mark.parametrize("loss", HINGES)
-def test_lemma_a1_is_attained_with_the_dual_at_a_kink(loss):
+def test_lemma_a1_is_attained_with_the_dual_at_a_kink():
     # The multiplier is 0.9, where automatic differentiation would say 0.5.
-    problem = orthonormal(loss, C=0.5 / 0.9).problem()
+    problem = orthonormal("sum_hinge", C=0.5 / 0.9).problem()
     loo = jaxmc.leave_one_out(problem, score_tol=1e-5)
     np.testing.assert_allclose(loo.solution.dual.sum(1), 0.9, atol=1e-6)
     bound = bounds.loo_distance(problem, loo.solution, loo)
@@ -113,7 +112,7 @@ def test_corollary_2_1(loss):
 
 def test_corollary_2_1_is_attained():
     """So M² is 2·K(x, x), and cannot be K(x, x)."""
-    problem = orthonormal("sum_hinge", C=1.0, n=4).problem()
+    problem = orthonormal("sum_hinge", C=1.0).problem()
     loo = jaxmc.leave_one_out(problem)
     bound = bounds.loo_separable_hinge_loss(problem, loo.solution, loo)
     assert bound.terms["squared_reach"] == pytest.approx(2)

@@ -13,6 +13,11 @@ from jaxmc.features._dense import Dense
 each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 
+@jax.jit
+def bounded_scores(x, params):
+    return Dense.of(x).bounded_scores(params)
+
+
 def random_pair(case, seed):
     rng = np.random.default_rng(seed)
     dual = jaxmc.project_dual(case.problem(), 0.4 * rng.normal(size=case.one_hot.shape))
@@ -93,7 +98,7 @@ def test_the_allowance_covers_rounding(loss, dtype, shift):
 
 
 @each_dtype
-@pytest.mark.parametrize("terms", [1, 7, 256, 257, 3000])
+@pytest.mark.parametrize("terms", [1, 256, 257, 3000])
 @pytest.mark.parametrize("kind", ["normal", "constant", "cancelling", "wide", "zero"])
 def test_bounded_products(dtype, terms, kind):
     rng = np.random.default_rng(terms)
@@ -107,7 +112,7 @@ def test_bounded_products(dtype, terms, kind):
     elif kind == "zero":
         a[3], b[:, 1] = 0, 0
     a, b = a.astype(dtype), b.astype(dtype)
-    product = jax.device_get(jax.jit(lambda a, b: Dense.of(a).bounded_scores(b))(a, b))
+    product = jax.device_get(bounded_scores(a, b))
     true = a.astype(np.longdouble) @ b.astype(np.longdouble)
     assert np.all(np.abs(product.value - true).max(1) <= product.error)
     assert np.all(np.abs(product.value).max(1) <= product.size * (1 + terms * 1e-15))

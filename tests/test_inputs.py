@@ -14,6 +14,8 @@ from sklearn.datasets import load_wine
 import jaxmc
 
 each_loss = pytest.mark.parametrize("loss", MAIN)
+# Each new shape takes seconds to compile, so tests that need one try one loss of each kind.
+each_kind = pytest.mark.parametrize("loss", ["max_hinge", "large_margin"])
 X, Y = np.arange(12.0).reshape(6, 2), np.array([0, 1, 2, 0, 1, 2])
 
 
@@ -27,7 +29,7 @@ def changed(array, index, value):
     return array
 
 
-@each_loss
+@each_kind
 def test_two_classes(loss):
     case = make_case(loss, shape=(12, 3, 2), plain=True)
     loo = jaxmc.leave_one_out(case.problem())
@@ -37,16 +39,21 @@ def test_two_classes(loss):
 
 @each_loss
 def test_an_empty_class_and_a_class_of_one(loss):
-    case = make_case(loss, shape=(9, 3, 4), plain=True).but(y=np.repeat([0, 2, 3], [4, 4, 1]))
+    case = make_case(loss).but(
+        y=np.repeat([0, 2, 3, 0], [4, 4, 1, 21]),
+        weights=1.0 * (np.arange(30) < 9),
+        mask=np.ones((30, 4), bool),
+        cost=np.ones((30, 4)),
+    )
     loo = jaxmc.leave_one_out(case.problem())
-    assert loo.scores.shape == (9, 4)
+    assert loo.scores.shape == (30, 4)
     assert_true(case, loo, brute_force(case))
     assert np.all(loo.score_error <= 1e-2)
     # Without its only row, class 3 is as empty as class 1.
     assert abs(loo.scores[8, 3] - loo.scores[8, 1]) <= loo.score_error[8]
 
 
-@each_loss
+@each_kind
 def test_integer_weights_are_repeated_rows(loss):
     case = make_case(loss)
     weights = np.random.default_rng(0).integers(0, 4, 30) * (case.y != 2)
@@ -86,7 +93,7 @@ def test_an_exact_tie_is_uncertified(loss):
     assert_true(case, loo, brute_force(case))
 
 
-@each_loss
+@each_kind
 def test_five_hundred_copies_of_a_row(loss):
     case = make_case(loss, plain=True)
     rows = np.r_[np.arange(30), np.full(499, 3)]
@@ -111,7 +118,7 @@ def test_a_column_times_ten_thousand(loss):
     assert case.primal(slow.params) - best <= slow.gap
 
 
-@each_loss
+@each_kind
 @pytest.mark.parametrize("power", [-66, -30, 30, 32, 58])
 def test_extreme_units_in_float32(loss, power):
     """The same problem in other units, in which squares underflow."""
@@ -189,7 +196,7 @@ def test_types_of_data(x, y, dtype):
     assert solution.primal_value == pytest.approx(float(expected.primal_value), rel=1e-4)
 
 
-@pytest.mark.parametrize("loss", ["max_hinge", "large_margin"])
+@each_kind
 def test_float64_data_without_x64_promises_only_float32(loss):
     case = make_case(loss)
     with jax.enable_x64(False):

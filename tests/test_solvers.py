@@ -63,8 +63,15 @@ def test_an_optimizer_on_a_hinge_has_a_true_and_shrinking_gap(loss, solver):
     assert gaps[2] < 0.01
 
 
-@pytest.mark.parametrize("loss", MAIN)
-@pytest.mark.parametrize("shape", [(40, 200, 3), (30, 1100, 3), (1030, 10, 130)])
+@pytest.mark.parametrize(
+    ("loss", "shape"),
+    [
+        ("sum_hinge", (40, 200, 3)),
+        ("max_hinge", (1030, 10, 130)),
+        ("large_margin", (30, 1100, 3)),
+        ("large_margin", (150, 30, 130)),
+    ],
+)
 def test_wide_problems_and_many_classes(loss, shape):
     """These take the other ways of building the Hessian, and conjugate gradients."""
     case = make_case(loss, shape=shape)

@@ -86,7 +86,7 @@ def _compute_facts(
         objective=problem.num_rows * value / total,
         kappa=kappa,
         factor=jnp.maximum(1 + kappa, 2 * kappa),
-        removed=problem.features.norms * norm(problem._coefficients(dual), 1),
+        removed=problem._dual_lengths(dual),
         radius=radius,
         hinge=(weights * jnp.maximum(worst + reach * radius, 0)).sum() / total,
         log_candidates=(weights * jnp.log(candidates)).sum() / total,

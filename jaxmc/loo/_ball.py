@@ -62,9 +62,8 @@ def screen(problem: Problem, full: Certificate) -> Ball:
     """A ball for every row without a refit: the full certificate, with that row's dual zeroed."""
     norms = problem.features.norms
     coefficients = problem._coefficients(full.dual)
-    removed = _widen(problem, norms * norm(coefficients, 1))
+    removed = _widen(problem, problem._dual_lengths(full.dual))
     radius = full.radius(removed)
-    inactive = (norms == 0) | ~coefficients.any(1)
     # How far `removed` may overstate the length of φ(x_k) ⊗ α_k.
     slack = (
         _widen(problem, removed)
@@ -77,9 +76,9 @@ def screen(problem: Problem, full: Certificate) -> Ball:
     return Ball(
         scores.value - norms[:, None] ** 2 / 2 * coefficients,
         _widen(problem, radius * problem._reach + rounding),
-        jnp.where(inactive, 0, removed / 2),
+        removed / 2,
         _widen(problem, radius + full.radius() + 2 * full.offset() + slack),
-        (norms == 0) | (inactive & at_floor(full)),
+        (norms == 0) | ((removed == 0) & at_floor(full)),
     )
 
 

@@ -10,7 +10,7 @@ from jax import Array
 from jaxmc._rounding import matmul
 from jaxmc.losses._base import Curvature
 from jaxmc.problem import Problem
-from jaxmc.solvers._hessian import cholesky, factor_solve, plus_identity
+from jaxmc.solvers._hessian import cholesky, curved_first, factor_solve, plus_identity
 
 _MAX_PRECONDITIONER = 1024
 _MAX_STEPS = 500
@@ -25,8 +25,7 @@ def solve_iteratively(
         return _solve(problem, curvature, gain, vector, tol)
 
     # Only the rows at a hinge's kink have curvature, and near the optimum they are few.
-    curved = problem._row_costs * curvature.trace() > 0
-    order = jnp.argsort(~curved)
+    order, curved = curved_first(curvature, problem._row_costs)
 
     def on_first(count: int) -> Array:
         rows = order[:count]
@@ -34,7 +33,7 @@ def solve_iteratively(
         return _solve(problem._take(rows), part, gain, vector, tol)
 
     counts = (num_rows // 10, num_rows // 4, num_rows // 2, num_rows)
-    branch = (curved.sum() > jnp.array(counts)).sum()
+    branch = (curved > jnp.array(counts)).sum()
     return jax.lax.switch(branch, [functools.partial(on_first, count) for count in counts])
 
 

@@ -43,12 +43,17 @@ def laplacian(edges: Array, num_classes: int) -> Array:
     return jnp.where(diagonal, adjacency.sum(1, keepdims=True), -adjacency)
 
 
+def curved_first(curvature: Curvature, weights: Array) -> tuple[Array, Array]:
+    """The rows, starting with those that add to the Hessian, and the number of those."""
+    curved = weights * curvature.trace() > 0
+    return jnp.argsort(~curved), curved.sum()
+
+
 def data_hessian(problem: Problem, curvature: Curvature, weights: Array) -> Array:
     """Σ_i weights_i φ(x_i)φ(x_i)ᵀ ⊗ S_i, at a cost that follows the rows with any curvature."""
-    num_rows, size = problem.num_rows, chunk_rows(problem)
-    curved = weights * curvature.trace() > 0
-    count = curved.sum()
-    order = jnp.flatnonzero(curved, size=num_rows + size, fill_value=0)
+    size = chunk_rows(problem)
+    order, count = curved_first(curvature, weights)
+    order = jnp.pad(order, (0, size))
 
     def moments(chunk: Array | int) -> Array:
         rows = jax.lax.dynamic_slice_in_dim(order, chunk * size, size)

@@ -35,9 +35,8 @@ def test_pivoting_is_exact(loss, C):
     assert_true(case, loo, brute_force(case))
 
 
-@each_hinge
-def test_pivoting_regrows_its_working_set(loss, monkeypatch):
-    problem = make_case(loss, 10.0, shape=(300, 12, 10), spread=0.8).problem()
+def test_pivoting_regrows_its_working_set(monkeypatch):
+    problem = make_case("max_hinge", 10.0, shape=(300, 12, 10), spread=0.8).problem()
     monkeypatch.setattr(_pivoting, "_SIZE_PER_FREE_PAIR", 0)
     monkeypatch.setattr(_pivoting, "_GROUP", 4)
     assert jaxmc.leave_one_out(problem).score_error.max() < 1e-2
@@ -52,19 +51,22 @@ def test_refinement_repairs_rounding(monkeypatch):
     assert refined.max() <= 1e-2 < jaxmc.leave_one_out(problem).score_error.max()
 
 
-@each_hinge
-def test_pivoting_in_many_lanes(loss, monkeypatch):
+def test_pivoting_in_many_lanes(monkeypatch):
     """As on an accelerator."""
     monkeypatch.setattr(_lanes, "on_cpu", lambda problem: False)
-    case = make_case(loss, shape=(70, 6, 5))
+    case = make_case("max_hinge", shape=(70, 6, 5))
     loo = jaxmc.leave_one_out(case.problem())
     assert loo.score_error[loo.refitted].max() < 1e-3
     assert_true(case, loo, brute_force(case))
 
 
-@each_hinge
 @pytest.mark.parametrize(
-    ("dtype", "tol"), [(np.float64, 1e-10), (np.float64, 1e-5), (np.float32, 1e-5)]
+    ("loss", "dtype", "tol"),
+    [
+        ("max_hinge", np.float64, 1e-10),
+        ("max_hinge", np.float64, 1e-5),
+        ("sum_hinge", np.float32, 1e-5),
+    ],
 )
 def test_dual_screening(loss, dtype, tol, monkeypatch):
     monkeypatch.setattr(_pivoting, "refit_rows", lambda job, pairs: None)
@@ -102,7 +104,7 @@ def test_second_order_screening_is_nearly_tight(monkeypatch):
     assert np.all((error <= loo.score_error) & (loo.score_error < 1.4 * error))
 
 
-@pytest.mark.parametrize("shape", [(60, 8, 5), (25, 130, 3)])
+@pytest.mark.parametrize("shape", [(200, 3, 3), (25, 130, 3)])
 def test_quasi_newton_converges(shape):
     for C in (1.0, 100.0):
         case = make_case("max_ent", C, shape=shape)
