@@ -101,11 +101,11 @@ def amend(
     new = _certify_pair(part, full.params, kept)
     old = _certify_pair(part, full.params, full.dual[rows])
     own = _certify_pair(lone, full.params, full.dual[removed][None])
+    error = full.residual_error + new.residual_error + old.residual_error + own.residual_error
     # Each error includes four roundings of its residual, so doubling covers the sum's own.
     return full._replace(
         residual=(full.residual + (new.residual - old.residual)) + (full.params - own.residual),
-        residual_error=2
-        * (full.residual_error + new.residual_error + old.residual_error + own.residual_error),
+        residual_error=2 * error,
         loss_gap=full.loss_gap + new.loss_gap,
     )
 

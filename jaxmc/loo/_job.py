@@ -25,12 +25,8 @@ class Job:
         max_steps: Array,
         progress: Callable[[int, int], Any] | None,
     ) -> None:
-        self.problem, self.full, self.score_tol, self.max_steps = (
-            problem,
-            full,
-            score_tol,
-            max_steps,
-        )
+        self.problem, self.full = problem, full
+        self.score_tol, self.max_steps = score_tol, max_steps
         self.balls: Any = jax.tree.map(np.array, screened)
         self.refitted = np.zeros(problem.num_rows, bool)
         self._mask = None if problem.mask is None else np.asarray(problem.mask)

@@ -14,14 +14,7 @@ from jaxmc._certificate import Certificate, certify
 from jaxmc._rounding import matmul
 from jaxmc.loo._ball import Ball, certified_ball, meets_need
 from jaxmc.loo._job import Job
-from jaxmc.loo._lanes import (
-    CHUNK,
-    count_lanes,
-    count_threads,
-    each_lane,
-    in_batches,
-    in_chunks,
-)
+from jaxmc.loo._lanes import CHUNK, count_lanes, count_threads, each_lane, in_batches, in_chunks
 from jaxmc.loo._newton_screen import Metric, own_curvature
 from jaxmc.problem import Problem
 from jaxmc.solvers import _hessian
@@ -90,13 +83,7 @@ def _refit_lanes(
         """The lane, and the factors of Woodbury's H_k⁻¹ = H⁻¹ + columns·core·columnsᵀ."""
         columns = matmul(metric.inverse.reshape(-1, width), x).reshape(-1, classes)
         block = matmul(x, columns.reshape(classes, width, classes))
-        # (I - own·block)⁻¹·own, by doubling the length of its series.
-        core, _ = jax.lax.fori_loop(
-            0,
-            8,
-            lambda _, s: (s[0] + matmul(s[1], s[0]), matmul(s[1], s[1])),
-            (own, matmul(own, block)),
-        )
+        core = _geometric_series(matmul(own, block), own)
         unknown = certified_ball(problem, full, row, full)._replace(
             score_error=jnp.array(jnp.inf, dtype), final=jnp.array(False)
         )
@@ -140,6 +127,16 @@ def _refit_lanes(
         (0, lanes),
     )
     return lanes.ball
+
+
+def _geometric_series(ratio: Array, first: Array) -> Array:
+    """(I - ratio)⁻¹·first, from 256 terms. `count_threads` says why LAPACK is avoided."""
+
+    def double(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        total, power = state
+        return total + matmul(power, total), matmul(power, power)
+
+    return jax.lax.fori_loop(0, 8, double, (first, ratio))[0]
 
 
 def _inverse_curvatures(lane: _Lane) -> Array:
