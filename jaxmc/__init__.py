@@ -1,18 +1,33 @@
 """Multi-class SVMs and maximum-entropy models, with certified optima and leave-one-out."""
 
-from jaxmc import bounds, loo, losses, solvers
+from jaxmc import bounds, kernels, loo, losses, solvers
+from jaxmc._beta_form import optimal_beta, partial_dual_objective, representer
 from jaxmc._certificate import duality_gap
 from jaxmc._make_problem import make_problem
 from jaxmc.data.model_file import load, save
 from jaxmc.loo import LeaveOneOut, leave_one_out
-from jaxmc.losses import MaxEnt, MaxHinge, SumHinge
+from jaxmc.losses import (
+    Composite,
+    LeeLinWahba,
+    LqHinge,
+    MarginLogistic,
+    MarginSquaredHinge,
+    MaxEnt,
+    MaxHinge,
+    SumHinge,
+)
 from jaxmc.model import make_model, predict, probabilities, scores
 from jaxmc.problem import Problem, dual_objective, primal_objective, project_dual
 from jaxmc.solvers import Solution, Status
 from jaxmc.solvers._loop import solve
 
 __all__ = [
+    "Composite",
     "LeaveOneOut",
+    "LeeLinWahba",
+    "LqHinge",
+    "MarginLogistic",
+    "MarginSquaredHinge",
     "MaxEnt",
     "MaxHinge",
     "Problem",
@@ -22,16 +37,20 @@ __all__ = [
     "bounds",
     "dual_objective",
     "duality_gap",
+    "kernels",
     "leave_one_out",
     "load",
     "loo",
     "losses",
     "make_model",
     "make_problem",
+    "optimal_beta",
+    "partial_dual_objective",
     "predict",
     "primal_objective",
     "probabilities",
     "project_dual",
+    "representer",
     "save",
     "scores",
     "solve",

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 def is_traced(value: Any) -> bool:
     """Whether `value` is, or holds, a tracer."""
     if isinstance(value, list | tuple):
-        return any(is_traced(leaf) for leaf in jax.tree.leaves(value))
+        return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
     return isinstance(value, jax.core.Tracer)
 
 

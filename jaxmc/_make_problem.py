@@ -1,14 +1,21 @@
 """From users' arrays to a validated `Problem`."""
 
+import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmc import _inputs
+from jaxmc._regularizers import BlockNorm, Euclidean, Regularizer
+from jaxmc.features._base import Features
 from jaxmc.features._dense import Dense
+from jaxmc.features._make_gram import make_gram
+from jaxmc.kernels import Kernel, _as_kernel
 from jaxmc.losses import Loss
 from jaxmc.problem import Problem
 
@@ -20,30 +27,34 @@ def make_problem(
     loss: Loss,
     lam: ArrayLike | None = None,
     C: ArrayLike | None = None,
-    norm_order: float = 2.0,
-    kernel: None = None,
+    norm_order: ArrayLike = 2.0,
+    kernel: Kernel | Callable[[Array, Array], ArrayLike] | None = None,
     weights: Any = None,
     mask: Any = None,
     cost: Any = None,
     class_cost: Any = None,
     num_classes: int | None = None,
+    gram_budget: float = 2e9,
 ) -> Problem:
-    """The problem of minimising (1/n) Σ_i weights_i·loss(x_i @ W, y_i) + (lam/2)‖W‖².
+    """The problem of minimising (1/n) Σ_i weights_i·loss(W·φ(x_i), y_i) + (lam/2)‖W‖²_{2,p}.
 
     Args:
         x: (n, d) features. A SciPy sparse matrix is made dense. float32 data is solved in
             float32, and other data in float64 if JAX has it enabled. No intercept is added.
         y: (n,) integer labels from 0.
-        loss: `SumHinge()`, `MaxHinge()` or `MaxEnt(scale, margin)`.
+        loss: an object such as `MaxHinge()` or `MaxEnt(scale, margin)`.
         lam: the strength of regularisation. Give it or `C`.
         C: 1/(lam·n), as in LIBLINEAR.
-        norm_order: must be 2.
-        kernel: must be None.
+        norm_order: p, from 1 to 2: the norm that is taken of the lengths of the class blocks.
+        kernel: one of `jaxmc.kernels`, or a positive semidefinite function of two rows. With
+            `Precomputed()`, `x` is the (n, n) Gram matrix. By default φ(x) = x.
         weights: (n,) non-negative weights of the rows.
         mask: the candidates GEN(x), broadcast to (n, c). Each row's label must be one.
         cost: non-negative costs Δ, broadcast to (n, c); by default 1.
         class_cost: (c, c) costs, where row y is for examples with label y. Give it or `cost`.
         num_classes: c. By default the width of the mask or costs, or else the largest label + 1.
+        gram_budget: the bytes that a kernel's Gram matrix may take. A larger one is not stored,
+            but computed in blocks on every pass.
 
     Raises:
         ValueError: for a bad argument, naming it and its first bad row. The values of traced
@@ -51,10 +62,6 @@ def make_problem(
     """
     if not isinstance(loss, Loss):
         raise ValueError(f"loss must be an object such as jaxmc.MaxHinge(), but got {loss!r}")
-    if _inputs.is_traced(norm_order) or norm_order != 2:
-        raise ValueError(f"norm_order must be 2, the only order supported, but got {norm_order}")
-    if kernel is not None:
-        raise ValueError("kernel must be None: only linear models are supported")
     if cost is not None and class_cost is not None:
         raise ValueError("give cost or class_cost, not both")
 
@@ -79,19 +86,51 @@ def make_problem(
             raise ValueError(f"class_cost must have shape {wanted}, but has shape {found}")
         cost = jnp.asarray(_non_negative(tables["class_cost"], "class_cost", dtype))[labels]
 
+    weights = _non_negative(weights, "weights", dtype)
+    lam, loss = _regularization(lam, C, num_rows, dtype), loss._checked(dtype)
+    regularizer = _regularizer(norm_order, dtype)
+    if loss._centered and not isinstance(regularizer, Euclidean):
+        raise ValueError(
+            "LeeLinWahba needs norm_order 2: only there does centring the dual give parameters "
+            "that sum to zero. Every other loss takes any norm_order."
+        )
+    if loss._centered and mask is not None:
+        raise ValueError(
+            "LeeLinWahba takes no mask: with one, a misclassified row can have zero loss. "
+            "Every other loss takes a mask."
+        )
+
     return Problem(
-        features=_dense(x),
+        features=_features(x, kernel, gram_budget),
         labels=jax.device_put(labels),
-        weights=jax.device_put(_non_negative(weights, "weights", dtype)),
-        lam=jax.device_put(_regularization(lam, C, num_rows, dtype)),
-        loss=loss._checked(dtype),
+        weights=jax.device_put(weights),
+        lam=jax.device_put(lam),
+        loss=loss,
         mask=jax.device_put(mask),
         cost=jax.device_put(cost),
         num_classes=num_classes,
+        _regularizer=regularizer,
     )
 
 
 _dense = jax.jit(Dense.of)
+
+
+def _features(x: Array, kernel: Any, gram_budget: float) -> Features:
+    if kernel is None:
+        return _dense(x)
+    if not isinstance(gram_budget, numbers.Real) or not float(gram_budget) >= 0:
+        raise ValueError(f"gram_budget must be a number of bytes, but got {gram_budget!r}")
+    return make_gram(_as_kernel(kernel, x.dtype), x, gram_budget)
+
+
+def _regularizer(norm_order: Any, dtype: np.dtype) -> Regularizer:
+    order = _inputs.as_scalar(norm_order, "norm_order", dtype, positive=False)
+    valid = (order >= 1) & (order <= 2)
+    if _inputs.is_traced(order):
+        return BlockNorm(jnp.where(valid, order, jnp.nan))
+    _inputs.require(valid, "norm_order", "from 1 to 2", norm_order)
+    return Euclidean() if order == 2 else BlockNorm(jax.device_put(order))
 
 
 def _per_row(value: Any, name: str, num_rows: int) -> Any:

@@ -26,6 +26,29 @@ def norm(a: Array, axis: int | None = None) -> Array:
     )
 
 
+def root(squares: Array) -> Array:
+    """The square root, which is 0, with a gradient of 0, unless `squares` is positive."""
+    return jnp.where(squares <= 0, 0, jnp.sqrt(jnp.where(squares <= 0, 1, squares)))
+
+
+def power(values: Array, exponent: ArrayLike) -> Array:
+    """Non-negative values to a positive power, with a gradient of 0 at 0."""
+    return jnp.where(values == 0, 0, jnp.where(values == 0, 1, values) ** exponent)
+
+
+def lp_norm(values: Array, order: ArrayLike) -> Array:
+    """The norm of non-negative values along the last axis, for an order from 1 to inf.
+
+    Dividing by the largest avoids overflow. The relative error is at most γ(length + 16).
+    """
+    top = jax.lax.stop_gradient(values.max(-1, keepdims=True))
+    ratios = values / jnp.where(top > 0, top, 1)
+    # The largest ratio is exactly 1 even if the division is done by a reciprocal.
+    ratios += jax.lax.stop_gradient(jnp.where((values == top) & (top > 0), 1 - ratios, 0))
+    total = power(ratios, order).sum(-1)
+    return top[..., 0] * power(total, 1 / jnp.asarray(order, values.dtype))
+
+
 def underflow(operations: int, dtype: DTypeLike) -> float:
     """The absolute error of that many results flushed to zero."""
     return operations * float(jnp.finfo(dtype).tiny)

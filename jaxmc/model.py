@@ -89,7 +89,7 @@ def make_model(problem: Problem, solution: Solution) -> Model:
     [1, 0]
     """
     params = solution.params
-    expected = (problem.features.x.shape[-1], problem.num_classes)
+    expected = problem._params_shape
     if params.shape != expected:
         raise ValueError(
             f"solution.params has shape {params.shape}, but this problem's have shape {expected}."

@@ -1,8 +1,10 @@
 """Small problems, and their solutions by methods that share no code with jaxmc."""
 
 import dataclasses
+import functools
 import warnings
 
+import jax.numpy as jnp
 import numpy as np
 from scipy.special import logsumexp, xlogy
 
@@ -15,10 +17,35 @@ LOSSES = {
     "large_margin": jaxmc.MaxEnt(scale=3.0, margin=0.7),
 }
 MAIN = ("sum_hinge", "max_hinge", "large_margin")
+FURTHER = {
+    "lq_hinge": jaxmc.LqHinge(3.0),
+    "margin_squared_hinge": jaxmc.MarginSquaredHinge(),
+    "margin_logistic": jaxmc.MarginLogistic(),
+    "lee_lin_wahba": jaxmc.LeeLinWahba(),
+}
+# The sum of the squared hinges.
+COMPOSITE = jaxmc.Composite(lambda total: total, lambda t: jnp.maximum(1 - t, 0) ** 2)
+
+
+def gram(kernel, x, z):
+    match kernel.name:
+        case "linear":
+            return x @ z.T
+        case "rbf":
+            return np.exp(-kernel.gamma * ((x[:, None] - z) ** 2).sum(-1))
+        case "polynomial":
+            return (kernel.gamma * (x @ z.T) + kernel.coef0) ** kernel.degree
+    return gram(kernel.kernel, x, z) + 1
+
+
+def mixed_norm(weights, order):
+    return np.linalg.norm(np.sqrt((weights**2).sum(-2)).astype(float), order, axis=-1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Case:
+    """Methods take W as explicit weights on `phi`, which `explicit` makes of jaxmc's parameters."""
+
     loss: object
     x: np.ndarray
     y: np.ndarray
@@ -27,11 +54,13 @@ class Case:
     mask: np.ndarray | None
     cost: np.ndarray | None
     num_classes: int
+    norm_order: float = 2.0
+    kernel: object = None
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
 
-    def problem(self, dtype=np.float64):
+    def problem(self, dtype=np.float64, **options):
         return jaxmc.make_problem(
             self.x.astype(dtype),
             self.y,
@@ -41,7 +70,23 @@ class Case:
             mask=self.mask,
             cost=self.cost,
             num_classes=self.num_classes,
+            norm_order=self.norm_order,
+            kernel=self.kernel,
+            **options,
         )
+
+    @property
+    def phi(self):
+        return self.x if self.kernel is None else self._kernel_features
+
+    @functools.cached_property
+    def _kernel_features(self):
+        sizes, axes = np.linalg.eigh(gram(self.kernel, self.x, self.x))
+        kept = sizes > 1e-14 * sizes[-1]
+        return axes[:, kept] * np.sqrt(sizes[kept])
+
+    def explicit(self, params):
+        return np.asarray(params) if self.kernel is None else self.phi.T @ np.asarray(params)
 
     def without(self, k):
         return self.but(weights=np.where(np.arange(len(self.y)) == k, 0, self.weights))
@@ -64,22 +109,42 @@ class Case:
 
     @property
     def margins(self):
-        cost = np.ones(self.one_hot.shape) if self.cost is None else self.cost
-        return cost * getattr(self.loss, "margin", 1.0)
+        if self.centered:
+            return np.full(self.one_hot.shape, 1 / (self.num_classes - 1))
+        return self.costs * getattr(self.loss, "margin", 1.0)
+
+    @property
+    def costs(self):
+        return np.ones(self.one_hot.shape) if self.cost is None else self.cost
+
+    @property
+    def centered(self):
+        return self.loss.name == "lee_lin_wahba"
 
     def violations(self, scores):
-        own = (scores * self.one_hot).sum(1, keepdims=True)
+        own = (scores * (1 / self.num_classes if self.centered else self.one_hot)).sum(1)[:, None]
         return np.where(self.rivals, self.margins + scores - own, -np.inf)
 
     def hinges(self, scores):
         return self.violations(scores).max(1).clip(0)
 
     def losses(self, scores):
-        if self.loss.name == "max_hinge":
-            return self.hinges(scores)
         v = self.violations(scores)
-        if self.loss.name == "sum_hinge":
-            return v.clip(0).sum(1)
+        match self.loss.name:
+            case "max_hinge":
+                return self.hinges(scores)
+            case "sum_hinge":
+                return v.clip(0).sum(1)
+            case "lq_hinge":
+                return (v.clip(0) ** self.loss.order).sum(1) ** (1 / self.loss.order)
+            case "margin_squared_hinge":
+                return self.hinges(scores) ** 2
+            case "margin_logistic":
+                return np.logaddexp(0, v.max(1) - 1)
+            case "lee_lin_wahba":
+                return (self.costs * v.clip(0)).sum(1)
+            case "composite":
+                return (v.clip(0) ** 2).sum(1)
         return logsumexp(np.pad(self.loss.scale * v, ((0, 0), (0, 1))), 1) / self.loss.scale
 
     def primal(self, params):
@@ -90,27 +155,52 @@ class Case:
 
     def extended_primal(self, params):
         params = np.asarray(params, np.longdouble)
-        return np.mean(self.weights * self.losses(self.x @ params)) + self.lam / 2 * np.sum(
-            params**2
-        )
+        penalty = _squared_norm(params, self.norm_order)
+        return np.mean(self.weights * self.losses(self.phi @ params)) + self.lam / 2 * penalty
 
     def dual_params(self, dual):
-        alpha = self.one_hot * dual.sum(1, keepdims=True) - dual
-        return self.x.T @ (self.C * self.weights[:, None] * alpha)
+        shares = 1 / self.num_classes if self.centered else self.one_hot
+        alpha = shares * dual.sum(1, keepdims=True) - dual
+        return self.phi.T @ (self.C * self.weights[:, None] * alpha)
+
+    def potentials(self, dual):
+        total = dual.sum(1)
+        match self.loss.name:
+            case "max_ent":
+                return _negative_entropy(dual) / self.loss.scale
+            case "margin_squared_hinge":
+                return total**2 / 4
+            case "margin_logistic":
+                return total + _negative_entropy(total[:, None])
+        return 0 * total
 
     def extended_dual(self, dual):
         dual = np.asarray(dual, np.longdouble)
-        terms = (dual * self.margins).sum(1)
-        if self.loss.name == "max_ent":
-            full = np.column_stack([dual, (1 - dual.sum(1)).clip(0)]).astype(float)
-            terms -= xlogy(full, full).sum(1) / self.loss.scale
-        return np.mean(self.weights * terms) - self.lam / 2 * np.sum(self.dual_params(dual) ** 2)
+        terms = (dual * self.margins).sum(1) - self.potentials(dual)
+        order = np.inf if self.norm_order == 1 else self.norm_order / (self.norm_order - 1)
+        penalty = _squared_norm(self.dual_params(dual), order)
+        return np.mean(self.weights * terms) - self.lam / 2 * penalty
 
     def predictions(self, scores):
         return np.where(self.candidates, scores, -np.inf).argmax(1)
 
 
-def make_case(loss, C=1.0, seed=0, *, shape=(30, 4, 4), plain=False, spread=1.0):
+def _negative_entropy(dual):
+    full = np.column_stack([dual, (1 - dual.sum(1)).clip(0)]).astype(float)
+    return xlogy(full, full).sum(1)
+
+
+def _squared_norm(weights, order):
+    squares = (weights**2).sum(0)
+    top = squares.max()
+    return (
+        top
+        if order == np.inf or top == 0
+        else top * ((squares / top) ** (order / 2)).sum() ** (2 / order)
+    )
+
+
+def make_case(loss, C=1.0, seed=0, *, shape=(30, 4, 4), plain=False, spread=1.0, **fields):
     """Gaussian classes; unless `plain`, with masks, costs and weights, some of them zero.
 
     Every number is a float32, so that both precisions solve the same problem.
@@ -126,8 +216,46 @@ def make_case(loss, C=1.0, seed=0, *, shape=(30, 4, 4), plain=False, spread=1.0)
         mask[0] = False
         mask[np.arange(n), y] = True
         cost = rng.choice([0.25, 0.5, 1, 1.5, 2], (n, c))
-    loss = LOSSES[loss] if isinstance(loss, str) else loss
-    return Case(loss, x.astype(np.float32).astype(float), y, C, weights, mask, cost, c)
+    loss = (LOSSES | FURTHER | {"composite": COMPOSITE})[loss] if isinstance(loss, str) else loss
+    mask = None if loss.name == "lee_lin_wahba" else mask
+    return Case(loss, x.astype(np.float32).astype(float), y, C, weights, mask, cost, c, **fields)
+
+
+def is_quadratic(case):
+    """cvxpy solves these to more digits than those that need other cones."""
+    conic = ("max_ent", "lq_hinge", "margin_logistic")
+    return case.norm_order == 2 and case.loss.name not in conic
+
+
+def _cvxpy_losses(cp, case, scores):
+    n, c = case.one_hot.shape
+    own = cp.sum(cp.multiply(scores, case.one_hot), axis=1, keepdims=True)
+    v = case.margins + scores - (0 if case.centered else own @ np.ones((1, c)))
+    hinges = cp.pos(cp.multiply(case.rivals, v))
+    rows = [
+        v[i, np.flatnonzero(case.rivals[i])] if case.rivals[i].any() else None for i in range(n)
+    ]
+
+    def each_row(function):
+        return cp.hstack([0 if row is None else function(row) for row in rows])
+
+    match case.loss.name:
+        case "sum_hinge":
+            return cp.sum(hinges, axis=1)
+        case "max_hinge":
+            return cp.max(hinges, axis=1)
+        case "lq_hinge":
+            return each_row(lambda row: cp.pnorm(cp.pos(row), case.loss.order))
+        case "margin_squared_hinge":
+            return cp.square(cp.max(hinges, axis=1))
+        case "margin_logistic":
+            return each_row(lambda row: cp.logistic(cp.max(row) - 1))
+        case "lee_lin_wahba":
+            return cp.sum(cp.multiply(case.costs, hinges), axis=1)
+        case "composite":
+            return cp.sum(cp.square(hinges), axis=1)
+    scale = case.loss.scale
+    return each_row(lambda row: cp.log_sum_exp(scale * cp.hstack([0, row])) / scale)
 
 
 def cvxpy_solver(case):
@@ -135,23 +263,19 @@ def cvxpy_solver(case):
     import cvxpy as cp
 
     n, c = case.one_hot.shape
-    params, weights = cp.Variable((case.x.shape[1], c)), cp.Parameter(n, nonneg=True)
-    scores = case.x @ params
-    own = cp.sum(cp.multiply(scores, case.one_hot), axis=1, keepdims=True)
-    v = case.margins + scores - own @ np.ones((1, c))
-    if case.loss.name == "max_ent":
-        rows = [cp.hstack([0, *v[i, np.flatnonzero(case.rivals[i])]]) for i in range(n)]
-        losses = (
-            cp.hstack([cp.log_sum_exp(case.loss.scale * row) for row in rows]) / case.loss.scale
-        )
-    else:
-        hinges = cp.pos(cp.multiply(case.rivals, v))
-        losses = (cp.sum if case.loss.name == "sum_hinge" else cp.max)(hinges, axis=1)
-    program = cp.Problem(cp.Minimize(cp.sum_squares(params) / 2 + case.C * (weights @ losses)))
+    params, weights = cp.Variable((case.phi.shape[1], c)), cp.Parameter(n, nonneg=True)
+    constraints = [cp.sum(params, axis=1) == 0] if case.centered else []
+    penalty = cp.sum_squares(params)
+    if case.norm_order != 2:
+        lengths = cp.Variable(c, nonneg=True)
+        constraints.append(cp.norm(params, axis=0) <= lengths)
+        penalty = cp.square(cp.pnorm(lengths, case.norm_order))
+    risk = weights @ _cvxpy_losses(cp, case, case.phi @ params)
+    program = cp.Problem(cp.Minimize(penalty / 2 + case.C * risk), constraints)
 
     def solve(values):
         weights.value = values
-        tight = 1e-10 if case.loss.name == "max_ent" else 1e-13
+        tight = 1e-13 if is_quadratic(case) else 1e-10
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # It reports "inaccurate" at 1e-12.
             program.solve(cp.CLARABEL, tol_gap_abs=tight, tol_gap_rel=tight, tol_feas=tight)
@@ -162,15 +286,16 @@ def cvxpy_solver(case):
 
 def newton(case):
     """The optimal parameters of a maximum entropy case, to rounding error."""
-    d, c = case.x.shape[1], case.num_classes
+    phi = case.phi
+    d, c = phi.shape[1], case.num_classes
     params, scale = np.zeros((d, c)), case.loss.scale
     for _ in range(200):
-        v = case.violations(case.x @ params)
-        dual = np.exp(scale * (v - case.losses(case.x @ params)[:, None]))
+        v = case.violations(phi @ params)
+        dual = np.exp(scale * (v - case.losses(phi @ params)[:, None]))
         gradient = params - case.dual_params(dual)
         p = dual + case.one_hot * (1 - dual.sum(1, keepdims=True))
         blocks = scale * (p[:, :, None] * np.eye(c) - p[:, :, None] * p[:, None])
-        outer = case.C * case.weights[:, None, None] * case.x[:, :, None] * case.x[:, None]
+        outer = case.C * case.weights[:, None, None] * phi[:, :, None] * phi[:, None]
         hessian = np.tensordot(outer, blocks, (0, 0)).swapaxes(1, 2).reshape(d * c, -1)
         step = np.linalg.solve(hessian + np.eye(d * c), gradient.ravel()).reshape(d, c)
         while np.abs(step).max() > 1e-4 and case.primal(params - step) > case.primal(params):
@@ -183,7 +308,7 @@ def newton(case):
 
 def exact_solver(case):
     """A function from weights to parameters that are right to `ACCURACY`."""
-    if case.loss.name == "max_ent":
+    if case.loss.name == "max_ent" and case.norm_order == 2:
         return lambda weights: newton(case.but(weights=weights))
     return cvxpy_solver(case)
 
@@ -200,7 +325,7 @@ def brute_force(case, rows=None):
     solve = exact_solver(case)
     rows = np.arange(len(case.y)) if rows is None else rows
     removed = np.stack([solve(case.without(k).weights) for k in rows])
-    return solve(case.weights), removed, np.einsum("kd,kdc->kc", case.x[rows], removed)
+    return solve(case.weights), removed, np.einsum("kd,kdc->kc", case.phi[rows], removed)
 
 
 def spread(scores):
@@ -213,7 +338,7 @@ def assert_true(case, loo, truth):
     full, removed, scores = truth
     rows = loo.rows
     assert np.all(spread(loo.scores - scores) <= loo.score_error + ACCURACY)
-    distance = np.linalg.norm(removed - full, axis=(1, 2))
+    distance = mixed_norm(removed - full, case.norm_order)
     assert np.all(np.abs(loo.distance - distance) <= loo.distance_error + ACCURACY)
 
     everywhere = np.zeros(case.one_hot.shape)

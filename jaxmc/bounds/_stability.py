@@ -77,7 +77,7 @@ def _compute_facts(
     total = weights.sum()
     kappa = (problem._row_costs * reach**2).max()
     radius = jnp.sqrt(2 * gap / problem.lam)
-    violations, error = bounded_violations(problem, params)
+    violations, error = bounded_violations(problem, problem.features.bounded_scores(params))
     worst = violations.max(-1) + error
     margin = jnp.minimum(1 - worst.max(), jnp.finfo(problem.dtype).max)
     candidates = (violations > -jnp.inf).sum(-1, dtype=problem.dtype) + 1

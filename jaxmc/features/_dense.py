@@ -8,7 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc._rounding import Product, bounded_matmul, matmul, norm, power_of_two_above
+from jaxmc._rounding import (
+    Product,
+    bounded_matmul,
+    gamma,
+    matmul,
+    norm,
+    power_of_two_above,
+    underflow,
+)
+from jaxmc.features._base import Features
 
 # Up to this width, storing the d(d+1)/2 products of each row's features beats one matrix product
 # per weighting.
@@ -17,14 +26,13 @@ _PACKED_WIDTH = 128
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Dense:
+class Dense(Features):
     """The rows φ(x_i) of a dense matrix."""
 
     x: Array
     transpose: Array
     """Stored, because XLA would otherwise copy it for every adjoint."""
     norms: Array
-    """‖φ(x_i)‖, which is 0 only for a row of zeros."""
     scales: Array
     """A power of two near the size of each column. Rounding bounds use it to even them out."""
     scaled_norms: Array
@@ -37,35 +45,44 @@ class Dense:
 
     @property
     def width(self) -> int:
-        """d."""
         return self.x.shape[-1]
 
+    @property
+    def norm_error(self) -> Array:
+        return gamma(self.width + 4, self.dtype)
+
+    def scores(self, vector: Array) -> Array:
+        return matmul(self.x, vector)
+
+    def inner(self, first: Array, second: Array) -> Array:
+        return (first * second).sum(0)
+
+    def combine(self, coefficients: Array, rows: Array | None = None) -> Array:
+        return matmul(self.transpose if rows is None else self.x[rows].T, coefficients)
+
     def take(self, rows: Array) -> Self:
-        """The features of some rows."""
         x = self.x[rows]
         return type(self)(x, x.T, self.norms[rows], self.scales, self.scaled_norms[rows])
 
-    def scores(self, params: Array) -> Array:
-        """The (n, c) scores."""
-        return matmul(self.x, params)
+    def gram(self, rows: Array, others: Array) -> Array:
+        return matmul(self.x[rows], self.x[others].T)
 
-    def adjoint(self, coefficients: Array) -> Array:
-        """Σ_i φ(x_i) ⊗ coefficients_i."""
-        return matmul(self.transpose, coefficients)
+    def bounded_scores(self, params: Array, rows: Array | None = None) -> Product:
+        part = self if rows is None else self.take(rows)
+        return bounded_matmul(part.x, params, self.scales, part.scaled_norms)
 
-    def bounded_scores(self, params: Array) -> Product:
-        """`scores`, with a bound on their rounding error."""
-        return bounded_matmul(self.x, params, self.scales, self.scaled_norms)
-
-    def bounded_adjoint(self, coefficients: Array) -> tuple[Array, Array]:
-        """`adjoint`, and a bound on the norm of its rounding error."""
+    def bounded_combine(self, coefficients: Array) -> tuple[Array, Array]:
         ones = jnp.ones_like(self.norms)
         product = bounded_matmul(self.transpose, coefficients, ones, norm(self.transpose, 1))
         return product.value, norm(product.error) * coefficients.shape[1] ** 0.5
 
-    def gram(self, other: Self) -> Array:
-        """The inner products of these rows with those of `other`."""
-        return matmul(self.x, other.transpose)
+    def bounded_lengths(self, params: Array, scores: Product | None = None) -> tuple[Array, Array]:
+        lengths = jnp.sqrt(self.inner(params, params))
+        flushed = 2 * underflow(self.width, self.dtype) ** 0.5
+        return lengths, gamma(self.width / 2 + 4, self.dtype) * lengths + flushed
+
+    def magnitude(self, params: Array) -> Array:
+        return norm(params)
 
     def moments(self, weights: Array) -> Array:
         """Σ_i weights[p, i]·φ(x_i)φ(x_i)ᵀ for each p, in the layout that `unpack` reads."""

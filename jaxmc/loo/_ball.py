@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmc._certificate import Certificate
-from jaxmc._rounding import gamma, norm, underflow
+from jaxmc._rounding import gamma, underflow
 from jaxmc.problem import Problem
 from jaxmc.solvers._loop import at_floor
 
@@ -26,12 +26,13 @@ class Ball(NamedTuple):
 
 def _widen(problem: Problem, bound: Array) -> Array:
     """Allows for the rounding of the norms and the scalar arithmetic in a bound."""
-    return (1 + gamma(problem.features.width + problem.num_classes + 32, problem.dtype)) * bound
+    rounding = problem.features.norm_error + gamma(problem.num_classes + 32, problem.dtype)
+    return (1 + rounding) * bound
 
 
 def scores_at(problem: Problem, params: Array, row: Array) -> tuple[Array, Array]:
     """One row's scores, and a bound on the rounding error of any difference of them."""
-    scores = problem.features.take(row[None]).bounded_scores(params)
+    scores = problem.features.bounded_scores(params, row[None])
     return scores.value[0], 2 * scores.error[0] + gamma(4, problem.dtype) * scores.size[0]
 
 
@@ -40,8 +41,12 @@ def ball_around(
 ) -> Ball:
     """For W^k within `radius` of `center`, and score differences within `reach` times that."""
     scores, rounding = scores_at(problem, center, row)
-    distance = norm(center - full.params)
-    slack = full.radius() + full.offset() + gamma(center.size + 2, problem.dtype) * distance
+    move = center - full.params
+    lengths, errors = problem.features.bounded_lengths(move)
+    distance = problem._regularizer.norm(lengths)
+    slack = full.radius() + full.offset() + errors.sum()
+    slack += gamma(problem.num_classes + 16, problem.dtype) * distance
+    slack += gamma(1, problem.dtype) * problem.num_classes**0.5 * problem.features.magnitude(move)
     return Ball(
         scores,
         _widen(problem, radius * reach + rounding),
@@ -61,23 +66,25 @@ def certified_ball(problem: Problem, full: Certificate, row: Array, found: Certi
 def screen(problem: Problem, full: Certificate) -> Ball:
     """A ball for every row without a refit: the full certificate, with that row's dual zeroed."""
     norms = problem.features.norms
-    coefficients = problem._coefficients(full.dual)
     removed = _widen(problem, problem._dual_lengths(full.dual))
     radius = full.radius(removed)
-    # How far `removed` may overstate the length of φ(x_k) ⊗ α_k.
-    slack = (
-        _widen(problem, removed)
-        - removed
-        + 2 * norms * underflow(problem.num_classes, problem.dtype) ** 0.5
-    )
     scores = problem.features.bounded_scores(full.center)
     rounding = 2 * scores.error + gamma(6, problem.dtype) * scores.size
-    rounding += gamma(problem.features.width + 8, problem.dtype) * removed * norms
+    distance_error = radius + full.radius() + 2 * full.offset()
+    center, distance = scores.value, jnp.zeros_like(removed)
+    if problem._euclidean:
+        center -= norms[:, None] ** 2 / 2 * problem._coefficients(full.dual)
+        distance = removed / 2
+        # How far `removed` may overstate the length of φ(x_k) ⊗ α_k.
+        slack = _widen(problem, removed) - removed
+        slack += 2 * norms * underflow(problem.num_classes, problem.dtype) ** 0.5
+        rounding += slack * norms
+        distance_error += slack
     return Ball(
-        scores.value - norms[:, None] ** 2 / 2 * coefficients,
+        center,
         _widen(problem, radius * problem._reach + rounding),
-        removed / 2,
-        _widen(problem, radius + full.radius() + 2 * full.offset() + slack),
+        distance,
+        _widen(problem, distance_error),
         (norms == 0) | ((removed == 0) & at_floor(full)),
     )
 

@@ -12,9 +12,10 @@ from jaxmc.loo import _dual_screen, _newton_screen, _pivoting, _quasi_newton
 from jaxmc.loo._ball import screen
 from jaxmc.loo._job import Job
 from jaxmc.loo._lanes import one_blas_thread
-from jaxmc.loo._refit import refit_rows, resolve_score_tol
+from jaxmc.loo._refit import refit_rows, require_convexity, require_uniqueness, resolve_score_tol
 from jaxmc.loo._result import LeaveOneOut, summarize
 from jaxmc.loo._working_set import Pairs
+from jaxmc.losses import MaxEnt
 from jaxmc.problem import Problem
 from jaxmc.solvers import Solution, Solver, _hessian, _loop
 
@@ -55,7 +56,8 @@ def leave_one_out(
         raise ValueError(f'need must be "scores" or "predictions", but got {need!r}')
     rows = _checked_rows(rows, problem.num_rows)
     score_tol = np.asarray(resolve_score_tol(problem, score_tol))
-    generic, max_steps = _loop.resolve(solver, max_steps)
+    require_uniqueness(problem)
+    generic, max_steps = _loop.resolve(problem, solver, max_steps)
 
     with one_blas_thread():
         solution, full = _loop.solve_to(
@@ -66,6 +68,7 @@ def leave_one_out(
             np.array(_POLISH * score_tol, problem.dtype),
             max_steps,
         )
+        require_convexity(full.convex)
         if need == "predictions":
             score_tol = np.full_like(score_tol, np.inf)
         job = Job(problem, full, screen(problem, full), rows, score_tol, max_steps, progress)
@@ -77,17 +80,19 @@ def leave_one_out(
 
 def _fast_paths(job: Job) -> None:
     """The methods that share one factorisation, where it is small enough."""
-    if job.problem.loss.smooth:
-        if _hessian.can_store(job.problem):
-            metric = _newton_screen.make_metric(job.problem, job.full)
-            _newton_screen.screen_rows(job, metric)
-            _quasi_newton.refit_rows(job, metric)
+    problem = job.problem
+    if not problem._euclidean:
         return
-    pairs = Pairs(job.problem, job.full)
-    if 2 * pairs.num_free <= _pivoting.MAX_SIZE:
-        if np.isinf(job.score_tol):
-            _dual_screen.screen_rows(job, pairs)
-        _pivoting.refit_rows(job, pairs)
+    if isinstance(problem.loss, MaxEnt) and _hessian.can_store(problem):
+        metric = _newton_screen.make_metric(problem, job.full)
+        _newton_screen.screen_rows(job, metric)
+        _quasi_newton.refit_rows(job, metric)
+    elif problem.loss._piecewise_linear:
+        pairs = Pairs(problem, job.full)
+        if 2 * pairs.num_free <= _pivoting.MAX_SIZE:
+            if np.isinf(job.score_tol) and not problem.features.implicit:
+                _dual_screen.screen_rows(job, pairs)
+            _pivoting.refit_rows(job, pairs)
 
 
 def _checked_rows(rows: Any, num_rows: int) -> np.ndarray:

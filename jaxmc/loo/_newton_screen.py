@@ -1,4 +1,4 @@
-"""Second-order screening for smooth losses: one Newton step, certified with no pass over the data.
+"""Second-order screening for maxent: one Newton step, certified with no pass over the data.
 
 H is the Hessian of P/lam at the full solution, and H_k the same without row k. Since the loss's
 third derivative is bounded by its second, the error of the Newton step towards W^k is bounded by
@@ -12,14 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc._certificate import Certificate, bounded_violations, maximizer_error
+from jaxmc._certificate import Certificate, bounded_violations
 from jaxmc._rounding import gamma, is_double, matmul, norm
 from jaxmc.features._dense import triangle_index
 from jaxmc.loo._ball import Ball, ball_around
 from jaxmc.loo._job import Job
 from jaxmc.loo._lanes import count_threads, in_chunks, on_cpu
+from jaxmc.losses import MaxEnt
 from jaxmc.problem import Problem
 from jaxmc.solvers import _hessian
+from jaxmc.solvers._hessian import dense
 
 
 class Metric(NamedTuple):
@@ -37,19 +39,27 @@ class Metric(NamedTuple):
     """ϑ, which bounds the rounding errors of H, of its inverse and of products with them."""
 
 
+def _scale(problem: Problem) -> Array:
+    """τ."""
+    assert isinstance(problem.loss, MaxEnt)
+    return jnp.asarray(problem.loss.scale)
+
+
 @jax.jit
 def make_metric(problem: Problem, full: Certificate) -> Metric:
     """Inverts the Hessian, and measures every row in its metric."""
     (width, classes), num_rows, dtype = problem._params_shape, problem.num_rows, problem.dtype
     costs, squares = problem._row_costs, problem.features.norms**2
-    violations, violation_error = bounded_violations(problem, full.params)
-    curvature = problem.loss._curvature(full.dual, violations)
+    violations, violation_error = bounded_violations(
+        problem, problem.features.bounded_scores(full.params)
+    )
+    curvature = problem.loss._curvature(full.dual, violations, 1.0)
     identity = jnp.eye(width * classes, dtype=dtype)
     hessian = identity + _hessian.data_hessian(problem, curvature, costs)
     inverse = _hessian.factor_solve(_hessian.cholesky(hessian), identity)
 
-    dual_error = maximizer_error(problem, full.dual, violation_error)
-    row_error = 16 * dual_error * problem.loss._sensitivity()
+    dual_error = problem.loss._maximizer_error(violations, full.dual, violation_error)
+    row_error = 16 * dual_error * _scale(problem)
     row_error += gamma(num_rows + 4 * classes + 32, dtype) * curvature.trace()
     error = norm(matmul(hessian, inverse) - identity) + 2 * (costs * squares * row_error).sum()
     error += gamma(2 * (width * classes + width**2) + 32, dtype) * norm(hessian) * norm(inverse)
@@ -61,7 +71,7 @@ def make_metric(problem: Problem, full: Certificate) -> Metric:
     size = _hessian.chunk_rows(problem)
     chunks = jnp.minimum(jnp.arange(-(-num_rows // size) * size), num_rows - 1).reshape(-1, size)
     largest = jax.lax.map(
-        lambda rows: problem.features.take(rows).quadratic_forms(pair_blocks).max(0), chunks
+        lambda rows: dense(problem).take(rows).quadratic_forms(pair_blocks).max(0), chunks
     )
     reach = jnp.sqrt(largest.ravel()[:num_rows] + 4 * error * squares)
     weighted = _hessian.data_hessian(problem, curvature, costs * reach)
@@ -72,7 +82,7 @@ def own_curvature(problem: Problem, full: Certificate, rows: Array) -> Array:
     """(pairs, rows): the edges of each row's own term C s_k S_k of the Hessian."""
     part = problem._take(rows)
     violations = part._violations(part.features.scores(full.params))
-    curvature = problem.loss._curvature(full.dual[rows], violations)
+    curvature = problem.loss._curvature(full.dual[rows], violations, 1.0)
     return _hessian.edge_weights(part, curvature) * problem._row_costs[rows]
 
 
@@ -100,7 +110,7 @@ def _screen_chunk(problem: Problem, full: Certificate, metric: Metric, rows: Arr
     classes, theta = problem.num_classes, metric.error
     part = problem._take(rows)
     edges = own_curvature(problem, full, rows)
-    resistances = part.features.quadratic_forms(metric.pair_blocks)
+    resistances = dense(part).quadratic_forms(metric.pair_blocks)
     leverage = (edges * (resistances + 4 * theta * part.features.norms**2)).sum(0) + theta
     own = jnp.moveaxis(_hessian.laplacian(edges, classes), -1, 0)
     # On vectors that sum to zero, row k's block of H⁻¹ acts as minus half of the resistances.
@@ -112,7 +122,7 @@ def _screen_chunk(problem: Problem, full: Certificate, metric: Metric, rows: Arr
     pull = jax.lax.fori_loop(
         0, 8, lambda _, pull: alpha + _each_times(own, _each_times(block, pull)), alpha
     )
-    pushes = (pull[:, :, None] * part.features.x[:, None]).reshape(len(rows), -1)
+    pushes = (pull[:, :, None] * dense(part).x[:, None]).reshape(len(rows), -1)
     steps = -matmul(pushes, metric.inverse.T)
     weighted_squares = (matmul(steps, metric.weighted) * steps).sum(1)
 
@@ -125,11 +135,11 @@ def _screen_chunk(problem: Problem, full: Certificate, metric: Metric, rows: Arr
         alpha: Array,
         pull: Array,
     ) -> Ball:
-        tau, m = problem.loss._sensitivity(), metric.reach.max()
+        tau, m = _scale(problem), metric.reach.max()
         length, step = norm(step), step.reshape(classes, -1).T
-        moved = matmul(problem.features.x[row], step)
+        moved = matmul(dense(problem).x[row], step)
         mismatch = norm(alpha - pull - matmul(own, moved)) + theta * (norm(alpha) + norm(pull))
-        slop = full.offset(2) + full.residual_error + 2 * theta * length
+        slop = full.residual_norm + full.residual_error + 2 * theta * length
         slop += problem.features.norms[row] * mismatch
 
         stretch = 1 / jnp.sqrt(1 - leverage)

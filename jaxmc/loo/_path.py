@@ -135,8 +135,8 @@ def displacement(
     variables = tableau.variables
     moves = jnp.where(path.basic, -path.value, path.held) - variables.amount
     moves = jnp.where(variables.row == row, 0, moves)
-    gained = problem.features.take(variables.row).adjoint(variables.coefficients(problem, moves))
-    lost = problem.features.take(row[None]).adjoint(alpha[None])
+    gained = problem.features.combine(variables.coefficients(problem, moves), variables.row)
+    lost = problem.features.combine(alpha[None], row[None])
     return moves, gained - (1 - path.remaining) * lost
 
 
@@ -146,7 +146,7 @@ def refine(
     """A step of iterative refinement: cancels what rounding left of the basic variables' slopes."""
     variables = tableau.variables
     moves, change = displacement(problem, tableau, row, alpha, path)
-    scores = problem.features.take(variables.row).scores(change)
+    scores = problem.features.bounded_scores(change, variables.row).value
     slopes = variables.slope + (variables.coefficients(problem, jnp.ones_like(moves)) * scores).sum(
         1
     )

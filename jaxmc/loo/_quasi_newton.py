@@ -1,4 +1,4 @@
-"""Fast refits for smooth losses: L-BFGS, preconditioned by the full Hessian less the removed row.
+"""Fast refits for maxent: L-BFGS, preconditioned by the full Hessian less the removed row.
 
 This only proposes iterates. Each gradient comes from their certificate.
 """
@@ -120,7 +120,7 @@ def _refit_lanes(
         )
 
     alpha = part._coefficients(full.dual[rows])
-    lanes, columns, core = each_lane(begin)(rows, part.features.x, alpha, own)
+    lanes, columns, core = each_lane(begin)(rows, _hessian.dense(part).x, alpha, own)
     _, lanes = jax.lax.while_loop(
         lambda state: (state[0] < jnp.minimum(max_steps, _MAX_STEPS)) & ~state[1].done.all(),
         lambda state: (state[0] + 1, each_lane(step)(state[1], rows, columns, core)),

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -12,7 +13,7 @@ from jaxmc.loo._ball import Ball, ball_around, certified_ball, meets_need
 from jaxmc.loo._job import Job
 from jaxmc.loo._lanes import count_lanes, each_lane, in_chunks
 from jaxmc.problem import Problem
-from jaxmc.solvers import Solution, Solver, _hessian, _loop
+from jaxmc.solvers import Solution, Solver, Status, _hessian, _loop
 
 
 def refit(
@@ -30,13 +31,23 @@ def refit(
     the returned `params` is within `score_tol` of the exact one, and the prediction is certain.
     This is a pure function: `jax.vmap` over `k` gives many removed-sample solutions at once.
     """
-    solver, max_steps = _loop.resolve(solver, max_steps)
+    require_uniqueness(problem)
+    solver, max_steps = _loop.resolve(problem, solver, max_steps)
     row = _inputs.as_indices(k, "k", problem.num_rows)
     if row.ndim:
         raise ValueError(f"k must be one row, but has shape {row.shape}: use jax.vmap for more")
     params, dual = _loop.starting_point(problem, solution)
     return _solution(
         problem, solver, params, dual, row, resolve_score_tol(problem, score_tol), max_steps
+    )
+
+
+def require_uniqueness(problem: Problem) -> None:
+    """Refuses norm_order 1."""
+    problem._require_strong_convexity(
+        "leave-one-out",
+        "at 1 the regulariser is not strongly convex, so a solution need not be unique and no gap "
+        "bounds its scores. Use norm_order 1.01",
     )
 
 
@@ -87,23 +98,32 @@ def _balls(
     rows: Array,
     score_tol: Array,
     max_steps: Array,
-) -> Ball:
-    def lane(row: Array) -> Ball:
+) -> tuple[Ball, Array]:
+    def lane(row: Array) -> tuple[Ball, Array]:
         found = _run(problem, solver, full.params, full.dual, row, score_tol, max_steps)[0]
-        return certified_ball(problem, full, row, found)._replace(final=jnp.array(True))
+        return certified_ball(problem, full, row, found)._replace(
+            final=jnp.array(True)
+        ), found.convex
 
     return each_lane(lane)(rows)
+
+
+def require_convexity(convex: ArrayLike) -> None:
+    """Every bound rests on it, so one sign of the contrary voids them all."""
+    if not np.all(convex):
+        raise ValueError(f"the problem is not convex. {Status.NOT_CONVEX.advice}")
 
 
 def refit_rows(job: Job, solver: Solver) -> None:
     """Refits every pending row, until it meets the need or the solver gives up."""
     problem = job.problem
     width, classes = problem._params_shape
-    matrix = (width * classes) ** 2 if _hessian.can_store(problem) else width * (width + classes)
+    matrix = (width * classes) ** 2 if _hessian.can_store(problem) else width * min(width, 1024)
     lanes = count_lanes(problem, 16 * problem.num_rows * classes + 4 * matrix)
 
-    def kernel(rows: Array, _: int) -> Ball:
+    def kernel(rows: Array, _: int) -> tuple[Ball, Array]:
         return _balls(problem, solver, job.full, rows, job.score_tol, job.max_steps)
 
-    for rows, balls in in_chunks(kernel, job.pending(), lanes, threads=1):
+    for rows, (balls, convex) in in_chunks(kernel, job.pending(), lanes, threads=1):
+        require_convexity(convex)
         job.record(rows, balls, refitted=True)

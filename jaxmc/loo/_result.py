@@ -7,7 +7,6 @@ import numpy as np
 from jax import Array
 
 from jaxmc._certificate import violation_rounding
-from jaxmc._rounding import gamma
 from jaxmc.loo._job import Job
 from jaxmc.losses._base import relative_scores
 from jaxmc.problem import Problem
@@ -33,7 +32,7 @@ class LeaveOneOut:
     """The held-out loss, unweighted."""
     loss_error: np.ndarray
     distance: np.ndarray
-    """‖W^k - W‖."""
+    """‖W^k - W‖, in the norm of the regulariser."""
     distance_error: np.ndarray
     prediction: np.ndarray
     certified: np.ndarray
@@ -55,12 +54,9 @@ def _read_scores(problem: Problem, scores: Array, score_error: Array) -> tuple[A
     """Each row's margin, its loss, and a bound on the loss's error."""
     margin = -problem._on_rivals(relative_scores(scores, problem.labels), -np.inf).max(-1)
     violations = problem._violations(scores)
-    losses = problem.loss.value(violations)
     score_error += 2 * violation_rounding(problem, abs(scores).max(-1))
-    # A loss is convex and increasing, so it rises by at least as much as it can fall.
-    highest = problem.loss.value(problem._on_rivals(violations + score_error[:, None], -np.inf))
-    rounding = gamma(4 * problem.num_classes + 32, problem.dtype) * highest
-    return margin, losses, highest - losses + rounding
+    loss = problem._row_loss
+    return margin, loss.value(violations), loss._value_error(violations, score_error)
 
 
 def _unknown_as_inf(bound: np.ndarray) -> np.ndarray:

@@ -15,6 +15,9 @@ import numpy as np
 from jax import Array
 
 from jaxmc._certificate import Certificate
+from jaxmc.features._base import Features
+from jaxmc.features._dense import Dense
+from jaxmc.losses import MaxHinge
 from jaxmc.losses._base import is_label
 from jaxmc.problem import Problem
 
@@ -38,7 +41,7 @@ class WorkingSet(NamedTuple):
 
     def pushes(self, problem: Problem, rows: Array, alphas: Array) -> Array:
         """(rows, variables): how far the slopes fall when φ(x_k) ⊗ α_k leaves the parameters."""
-        gram = problem.features.take(rows).gram(problem.features.take(self.row))
+        gram = problem.features.gram(rows, self.row)
         return gram * (alphas[:, self.reference] - alphas[:, self.target])
 
     def coefficients(self, problem: Problem, moves: Array) -> Array:
@@ -52,14 +55,45 @@ class WorkingSet(NamedTuple):
         return self.coefficients(problem, -moves / jnp.where(costs > 0, costs, 1))
 
 
+class _HostRows:
+    """Products of the features in NumPy. Dense ones get float64 whatever the problem's precision,
+    and need no compilation."""
+
+    def __init__(self, features: Features) -> None:
+        self._features = features
+        self._x = np.asarray(features.x, float) if isinstance(features, Dense) else None
+
+    def scores(self, params: np.ndarray) -> np.ndarray:
+        if self._x is None:
+            return np.asarray(_scores(self._features, params), float)
+        return self._x @ params
+
+    def gram(self, rows: np.ndarray) -> np.ndarray:
+        if self._x is not None:
+            return self._x[rows] @ np.ascontiguousarray(self._x[rows].T)
+        distinct, index = np.unique(rows, return_inverse=True)
+        padded = np.pad(distinct, (0, -len(distinct) % 256))
+        return np.asarray(_gram(self._features, padded), float)[index][:, index]
+
+
+@jax.jit
+def _scores(features: Features, params: Array) -> Array:
+    return features.scores(features.lift(params))
+
+
+@jax.jit
+def _gram(features: Features, rows: Array) -> Array:
+    return features.gram(rows, rows)
+
+
 class Pairs:
     """All pairs of a solved problem, from which working sets are drawn. Works in float64."""
 
     def __init__(self, problem: Problem, full: Certificate) -> None:
-        self._shared = problem.loss._shares_budget
-        self._x = np.asarray(problem.features.x, float)
+        self._shared = isinstance(problem.loss, MaxHinge)
+        self._rows = _HostRows(problem.features)
         self._costs = np.asarray(problem.weights, float) / (float(problem.lam) * problem.num_rows)
-        self._norms = np.linalg.norm(self._x, axis=1)
+        self._norms = np.asarray(problem.features.norms, float)
         labels, rows = np.asarray(problem.labels), np.arange(problem.num_rows)
         self._margins = np.ones(problem._dual_shape)
         if problem.cost is not None:
@@ -91,7 +125,7 @@ class Pairs:
     def working_set(self, size: int, attempts: list[np.ndarray]) -> WorkingSet:
         """The variables closest to moving, at the full solution or at any of these parameters."""
         rows, classes = self._choose(size, attempts)
-        counts = np.bincount(rows, minlength=len(self._x))
+        counts = np.bincount(rows, minlength=len(self._norms))
         has_budget = self._shared & (counts > 1)
         budgets = np.flatnonzero(has_budget)
         index = np.arange(size)
@@ -120,13 +154,12 @@ class Pairs:
         classes = np.arange(self._mass.shape[1])
         signs = 1.0 * (variables.reference[:, None] == classes)
         signs -= variables.target[:, None] == classes
-        x = self._x[variables.row]
-        gram = x @ np.ascontiguousarray(x.T)
+        gram = self._rows.gram(variables.row)
         gram *= signs @ np.ascontiguousarray(signs.T)
         return gram
 
     def _slopes_at(self, params: np.ndarray) -> np.ndarray:
-        values = self._x @ params + self._margins
+        values = self._rows.scores(params) + self._margins
         return np.take_along_axis(values, self._reference[:, None], 1) - values
 
     def _choose(self, size: int, attempts: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxmc._rounding import gamma
 from jaxmc.losses._simplex import project_on_simplex
 
 
@@ -15,22 +16,35 @@ class Curvature(NamedTuple):
     """A loss's Hessian in the scores, as the Laplacian of a weighted graph on the classes.
 
     Rival j is joined to the label with weight `star[j]`, and to rival l with weight
-    `clique[j] * clique[l]`.
+    `sign * clique[j] * clique[l]`.
     """
 
     star: Array
     clique: Array
+    sign: Array | None = None
+    """±1 for each row; by default 1."""
+
+    @classmethod
+    def of(cls, diagonal: Array, vector: Array, sign: Array | None = None) -> Self:
+        """The one that acts on violations as diag(diagonal) - sign·vector·vectorᵀ."""
+        total = vector.sum(-1, keepdims=True) * (1 if sign is None else sign)
+        return cls(diagonal - total * vector, vector, sign)
+
+    @property
+    def signed(self) -> Array:
+        """`sign * clique`."""
+        return self.clique if self.sign is None else self.sign * self.clique
 
     def apply(self, change: Array) -> Array:
         """The change of the dual for a finite change of the violations."""
         total = self.clique.sum(-1, keepdims=True)
         mean = (self.clique * change).sum(-1, keepdims=True)
-        return self.star * change + self.clique * (total * change - mean)
+        return self.star * change + self.signed * (total * change - mean)
 
     def trace(self) -> Array:
         """The Laplacian's trace: twice the weight of all edges."""
         total = self.clique.sum(-1, keepdims=True)
-        return (2 * self.star + self.clique * (total - self.clique)).sum(-1)
+        return (2 * self.star + self.signed * (total - self.clique)).sum(-1)
 
 
 def is_label(labels: Array, num_classes: int) -> Array:
@@ -54,18 +68,29 @@ def pairing(dual: Array, violations: Array) -> Array:
     return (dual * jnp.where(dual == 0, 0, violations)).sum(-1)
 
 
+def negative_entropy(dual: Array) -> Array:
+    """Σ_j a_j ln a_j + (1 - σ) ln(1 - σ), with σ = Σ_j a_j."""
+    total = dual.sum(-1)
+    rivals = (dual * jnp.log(jnp.where(dual > 0, dual, 1))).sum(-1)
+    return rivals + (1 - total) * jnp.log1p(-jnp.where(total < 1, total, 0))
+
+
 class Loss(abc.ABC):
     """A loss L(v) = max over a in A of a·v - Ω(a), with one a_j >= 0 for each rival class.
 
     The violations are v_j = b_j + f_j - f_y for scores f, label y and required margins b. The
-    methods act on the last axis, where -inf marks a class that is not a rival.
+    methods act on the last axis, where -inf marks a class that is not a rival. Unless a subclass
+    says otherwise, A is {Σ a_j <= 1} and Ω is 0.
     """
 
     name: ClassVar[str]
     smooth: ClassVar[bool]
-    """Whether the loss is twice differentiable in the scores."""
-    _shares_budget: ClassVar[bool]
-    """Whether A is {Σ a_j <= 1} rather than {a_j <= 1}."""
+    """Whether the loss is differentiable in the scores."""
+    _piecewise_linear: ClassVar[bool] = False
+    """Whether it is a sum or a maximum of the hinges (v_j)₊."""
+    _centered: ClassVar[bool] = False
+    """Whether it reads scores against their mean, and not against the label's."""
+    _has_conjugate: ClassVar[bool] = True
 
     def __call__(
         self,
@@ -76,7 +101,9 @@ class Loss(abc.ABC):
         cost: ArrayLike | None = None,
     ) -> Array:
         """The loss of each example, from (..., c) scores and (...) integer labels."""
-        return self.value(self.violations(scores, labels, mask=mask, cost=cost))
+        violations = self.violations(scores, labels, mask=mask, cost=cost)
+        cost = None if cost is None else jnp.asarray(cost, violations.dtype)
+        return self._with_cost(cost).value(violations)
 
     def violations(
         self,
@@ -97,6 +124,9 @@ class Loss(abc.ABC):
             mask = jnp.asarray(mask, bool)
             chex.assert_is_broadcastable(mask.shape, scores.shape)
             cost = jnp.where(mask, cost, 0)
+        return self._violations(scores, labels, mask, cost)
+
+    def _violations(self, scores: Array, labels: Array, mask: Array | None, cost: Array) -> Array:
         violations = self._required_margin(cost) + relative_scores(scores, labels)
         return among_rivals(violations, labels, mask, -jnp.inf)
 
@@ -111,8 +141,7 @@ class Loss(abc.ABC):
     def conjugate(self, dual: Array) -> Array:
         """The Fenchel conjugate of L: Ω(a) on A, and +inf outside it, up to rounding."""
         slack = (dual.shape[-1] + 2) * jnp.finfo(dual.dtype).eps
-        used = dual.sum(-1) if self._shares_budget else dual.max(-1)
-        feasible = (dual >= 0).all(-1) & (used <= 1 + slack)
+        feasible = (dual >= 0).all(-1) & (self._gauge(dual) <= 1 + slack)
         return jnp.where(feasible, self._potential(dual), jnp.inf)
 
     def prox(self, point: Array, step: ArrayLike) -> Array:
@@ -120,14 +149,23 @@ class Loss(abc.ABC):
         del step
         return self._project(point)
 
+    def _with_cost(self, cost: Array | None) -> "Loss":
+        """The loss of violations that were made with these costs."""
+        del cost
+        return self
+
+    def _gauge(self, dual: Array) -> Array:
+        """A non-negative dual is in A if this is at most 1."""
+        return dual.sum(-1)
+
     def _project(self, point: Array) -> Array:
         """The nearest point of A."""
-        return self._clip(project_on_simplex(point) if self._shares_budget else point)
+        return self._clip(project_on_simplex(point))
 
     def _clip(self, dual: Array) -> Array:
-        """A cheap map into A that fixes A, up to one rounding for each positive entry."""
+        """A cheap map into A that fixes A, up to the rounding of `_gauge`."""
         dual = jnp.clip(dual, 0, 1)
-        return dual / jnp.maximum(dual.sum(-1, keepdims=True), 1) if self._shares_budget else dual
+        return dual / jnp.maximum(dual.sum(-1, keepdims=True), 1)
 
     def _required_margin(self, cost: Array) -> Array:
         """b, for the costs Δ."""
@@ -141,15 +179,33 @@ class Loss(abc.ABC):
         """A bound on |Ω|, and on its change per unit of relative error in the dual."""
         return jnp.zeros(dual.shape[:-1], dual.dtype)
 
-    def _sensitivity(self) -> ArrayLike:
-        """For smooth losses, a bound on the change of ln a_j per unit of change in the range of
-        the scores. The third derivative is at most this many times the second."""
-        return jnp.inf
+    def _extra_roundings(self, num_classes: int) -> int:
+        """Those that a violation suffers beyond the three of `b_j + f_j - f_y` and its shift."""
+        del num_classes
+        return 0
+
+    def _maximizer_error(self, violations: Array, dual: Array, error: Array) -> Array:
+        """For a smooth loss, a bound on the ℓ1 distance from `dual`, the computed maximiser, to
+        the exact one at any violations within `error`."""
+        raise NotImplementedError
+
+    def _value_error(self, violations: Array, error: Array) -> Array:
+        """A bound on the distance from `value` to the exact loss of violations within `error`."""
+        # A loss is convex and increasing, so it rises by at least as much as it can fall.
+        raised = jnp.where(violations == -jnp.inf, -jnp.inf, violations + error[..., None])
+        highest = self.value(raised)
+        rounding = gamma(4 * violations.shape[-1] + 32, violations.dtype) * highest
+        return highest - self.value(violations) + rounding
+
+    def _is_convex(self, violations: Array, dual: Array) -> Array:
+        """False for a row that shows the loss not to be convex. `dual` is the maximiser."""
+        del violations
+        return jnp.ones(dual.shape[:-1], bool)
 
     @abc.abstractmethod
-    def _curvature(self, dual: Array, point: Array) -> Curvature:
-        """The derivative at `point` of `maximizer` for a smooth loss, and otherwise of `prox`.
-        `dual` is the value of that map."""
+    def _curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
+        """The derivative at `point` of `maximizer` for a smooth loss, and otherwise of `prox`
+        with this one step. `dual` is the value of that map."""
 
     def _checked(self, dtype: DTypeLike) -> Self:
         """This loss with its parameters validated and cast."""

@@ -18,7 +18,7 @@ class SumHinge(Loss):
 
     name: ClassVar[str] = "sum_hinge"
     smooth: ClassVar[bool] = False
-    _shares_budget: ClassVar[bool] = False
+    _piecewise_linear: ClassVar[bool] = True
 
     def value(self, violations: Array) -> Array:
         """Σ_j (v_j)₊."""
@@ -28,7 +28,16 @@ class SumHinge(Loss):
         """1 for each violated margin."""
         return (violations > 0).astype(violations.dtype)
 
-    def _curvature(self, dual: Array, point: Array) -> Curvature:
+    def _gauge(self, dual: Array) -> Array:
+        return dual.max(-1)
+
+    def _project(self, point: Array) -> Array:
+        return self._clip(point)
+
+    def _clip(self, dual: Array) -> Array:
+        return jnp.clip(dual, 0, 1)
+
+    def _curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
         return Curvature(((dual > 0) & (dual < 1)).astype(dual.dtype), jnp.zeros_like(point))
 
 
@@ -39,7 +48,7 @@ class MaxHinge(Loss):
 
     name: ClassVar[str] = "max_hinge"
     smooth: ClassVar[bool] = False
-    _shares_budget: ClassVar[bool] = True
+    _piecewise_linear: ClassVar[bool] = True
 
     def value(self, violations: Array) -> Array:
         """max_j (v_j)₊."""
@@ -50,7 +59,7 @@ class MaxHinge(Loss):
         worst = is_label(violations.argmax(-1), violations.shape[-1])
         return (worst & (violations > 0)).astype(violations.dtype)
 
-    def _curvature(self, dual: Array, point: Array) -> Curvature:
+    def _curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
         support = (dual > 0).astype(dual.dtype)
         full = jnp.maximum(point, 0).sum(-1, keepdims=True) > 1
         size = jnp.maximum(support.sum(-1, keepdims=True), 1)

@@ -9,7 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxmc._inputs import as_scalar
-from jaxmc.losses._base import Curvature, Loss
+from jaxmc._rounding import gamma, underflow
+from jaxmc.losses._base import Curvature, Loss, negative_entropy
 from jaxmc.losses._simplex import lower_to_one
 
 
@@ -27,7 +28,6 @@ class MaxEnt(Loss):
 
     name: ClassVar[str] = "max_ent"
     smooth: ClassVar[bool] = True
-    _shares_budget: ClassVar[bool] = True
 
     def _exponentials(self, violations: Array) -> tuple[Array, Array]:
         """exp(τ(v - top)) and top = max_j (v_j)₊."""
@@ -78,19 +78,21 @@ class MaxEnt(Loss):
         return cost * self.margin
 
     def _potential(self, dual: Array) -> Array:
-        total = dual.sum(-1)
-        rivals = (dual * jnp.log(jnp.where(dual > 0, dual, 1))).sum(-1)
-        return (rivals + (1 - total) * jnp.log1p(-jnp.where(total < 1, total, 0))) / self.scale
+        return negative_entropy(dual) / self.scale
 
     def _potential_size(self, dual: Array) -> Array:
         # The entropy's slope near Σ a_j = 1 is below 40 at the resolution of float64.
         return 40 * dual.sum(-1) / self.scale - self._potential(dual)
 
-    def _sensitivity(self) -> ArrayLike:
-        return self.scale
+    def _maximizer_error(self, violations: Array, dual: Array, error: Array) -> Array:
+        # The violations' error enters the numerator and the normaliser, and the rounding of the
+        # exponent as much again.
+        relative = jnp.expm1(4 * error * self.scale)
+        relative += (1 + relative) * gamma(dual.shape[-1] + 16, dual.dtype)
+        flushed = underflow(dual.shape[-1], dual.dtype)
+        return jnp.minimum((dual.sum(-1) + flushed) * relative + flushed, 2)
 
-    def _curvature(self, dual: Array, point: Array) -> Curvature:
-        del point
+    def _curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
         rest = jnp.maximum(1 - dual.sum(-1, keepdims=True), 0)
         return Curvature(dual * rest * self.scale, dual * jnp.sqrt(self.scale))
 

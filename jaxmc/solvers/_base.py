@@ -13,12 +13,13 @@ from jaxmc.problem import Problem
 
 
 class Status(enum.IntEnum):
-    """Why a solver stopped. The gap is true in every case."""
+    """Why a solver stopped. The gap is true in every case, and infinite in the last."""
 
     CONVERGED = 0
     STEP_CAP = 1
     ROUNDING_FLOOR = 2
     NON_FINITE = 3
+    NOT_CONVEX = 4
 
     @property
     def advice(self) -> str:
@@ -28,6 +29,7 @@ class Status(enum.IntEnum):
             "Raise max_steps, scale the features, or use the default solver.",
             "This precision cannot prove more: loosen the tolerance, or use float64.",
             "A value overflowed: lower the learning rate, or scale the features.",
+            "Nothing is proved: a Composite must be convex, and a kernel positive semidefinite.",
         )[self]
 
 
@@ -37,7 +39,7 @@ class Solution:
     """The best iterate of a solver, with dual_value <= min P <= primal_value."""
 
     params: Array
-    """(d, c): the scores are `x @ params`."""
+    """(d, c), with scores `x @ params`; for a kernel, (n, c), with scores `K @ params`."""
     dual: Array
     """(n, c): the feasible dual a, zero at the label and independent of the weights' scale."""
     primal_value: Array
@@ -55,25 +57,42 @@ class Solution:
 
 
 class Solver(abc.ABC):
-    """An update rule. It only proposes iterates: one shared loop certifies them and stops.
-
-    A state is any pytree with the attributes `params` and `dual`.
-    """
+    """An update rule. It only proposes iterates: one shared loop certifies them and stops."""
 
     _check_every: ClassVar[int]
     _default_max_steps: ClassVar[int]
 
+    def _require(self, problem: Problem) -> None:
+        """Refuses a problem that this solver cannot take, before any tracing."""
+        del problem
+
     @abc.abstractmethod
     def _init(self, problem: Problem, params: Array, dual: Array) -> Any:
-        """The state at these parameters and this feasible dual."""
+        """The state, any pytree, at these parameters and this feasible dual."""
 
     @abc.abstractmethod
     def _step(self, problem: Problem, state: Any) -> Any:
         """The state after one update."""
 
+    def _propose(self, problem: Problem, state: Any) -> tuple[Array, Array]:
+        """The parameters and the dual to certify."""
+        del problem
+        return state.params, state.dual
+
     def _advance(self, problem: Problem, state: Any, steps: Array) -> Any:
         """The state for the next check, `steps` updates later."""
         return jax.lax.fori_loop(0, steps, lambda _, state: self._step(problem, state), state)
+
+
+class DualSolver(Solver):
+    """A solver that needs the loss's conjugate."""
+
+    def _require(self, problem: Problem) -> None:
+        if not problem.loss._has_conjugate:
+            raise ValueError(
+                f"{type(self).__name__} needs a dual, which Composite lacks: use Newton() or "
+                "Primal(optimizer)"
+            )
 
 
 def select(condition: Array, chosen: Any, other: Any) -> Any:

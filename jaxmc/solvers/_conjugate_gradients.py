@@ -1,6 +1,7 @@
 """Solving with the Hessian of `_hessian` without storing it."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,21 +9,28 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmc._rounding import matmul
+from jaxmc.features._dense import Dense
 from jaxmc.losses._base import Curvature
 from jaxmc.problem import Problem
 from jaxmc.solvers._hessian import cholesky, curved_first, factor_solve, plus_identity
+from jaxmc.solvers._quadratic import Quadratic
 
 _MAX_PRECONDITIONER = 1024
 _MAX_STEPS = 500
 
 
 def solve_iteratively(
-    problem: Problem, curvature: Curvature, gain: Array, vector: Array, tol: Array
+    problem: Problem,
+    quadratic: Quadratic,
+    curvature: Curvature,
+    gain: Array,
+    vector: Array,
+    tol: Array,
 ) -> Array:
     """Solves with the Hessian at w = gain·C·s, to a relative residual of `tol`."""
     num_rows = problem.num_rows
-    if problem.loss.smooth or num_rows < 1024:
-        return _solve(problem, curvature, gain, vector, tol)
+    if problem.loss.smooth or num_rows < 1024 or problem.features.implicit:
+        return _solve(problem, quadratic, curvature, gain, vector, tol)
 
     # Only the rows at a hinge's kink have curvature, and near the optimum they are few.
     order, curved = curved_first(curvature, problem._row_costs)
@@ -30,7 +38,7 @@ def solve_iteratively(
     def on_first(count: int) -> Array:
         rows = order[:count]
         part = jax.tree.map(lambda a: a[rows], curvature)
-        return _solve(problem._take(rows), part, gain, vector, tol)
+        return _solve(problem._take(rows), quadratic, part, gain, vector, tol)
 
     counts = (num_rows // 10, num_rows // 4, num_rows // 2, num_rows)
     branch = (curved > jnp.array(counts)).sum()
@@ -45,40 +53,76 @@ class _State(NamedTuple):
     steps: Array
 
 
-def _solve(problem: Problem, curvature: Curvature, gain: Array, vector: Array, tol: Array) -> Array:
-    """The preconditioner spreads each row's curvature evenly over the classes, which undoes the
-    scales of the features. Undoing their correlations too pays only where all rows are curved."""
-    features = problem.features
+def _solve(
+    problem: Problem,
+    quadratic: Quadratic,
+    curvature: Curvature,
+    gain: Array,
+    vector: Array,
+    tol: Array,
+) -> Array:
     weights = gain * problem._row_costs * curvature.trace() / problem.num_classes
-    if problem.loss.smooth and features.width <= min(_MAX_PRECONDITIONER, problem.num_rows):
-        factor = cholesky(plus_identity(features.adjoint(weights[:, None] * features.x)))
-        inverse = factor_solve(factor, jnp.eye(features.width, dtype=problem.dtype))
-    else:
-        inverse = 1 / (1 + matmul(features.transpose**2, weights))
+    precondition = _preconditioner(problem, quadratic.beta, weights)
+    # With a kernel, a first step of length 1 settles the rows without curvature exactly. Only so
+    # do the parameters of rows that are no longer support vectors return to zero.
+    forced = int(problem.features.implicit and not problem.loss.smooth)
 
-    def precondition(residual: Array) -> Array:
-        # Along the mean over classes the Hessian is the identity.
-        mean = residual.mean(1, keepdims=True)
-        rest = residual - mean
-        return mean + (matmul(inverse, rest) if inverse.ndim == 2 else inverse[:, None] * rest)
+    def inner(first: Array, second: Array) -> Array:
+        return problem.features.inner(first, second).sum()
 
     # jax.scipy.sparse.linalg.cg would compile the product twice, and run it once on zeros.
     def step(state: _State) -> _State:
         preconditioned = precondition(state.residual)
-        product = (state.residual * preconditioned).sum()
-        direction = preconditioned + product / state.product * state.direction
+        product = inner(state.residual, preconditioned)
+        memory = jnp.where(state.steps > forced, product / state.product, 0)
+        direction = preconditioned + memory * state.direction
         change = curvature.apply(problem._violation_change(direction))
-        image = direction - gain * problem._dual_params(change)
-        length = product / (direction * image).sum()
+        image = quadratic.apply(problem, direction) - gain * problem._dual_vector(change)
+        length = jnp.where(state.steps < forced, 1, product / inner(direction, image))
         solution = jnp.where(length > 0, state.solution + length * direction, state.solution)
         return _State(
             solution, state.residual - length * image, direction, product, state.steps + 1
         )
 
+    goal = tol**2 * inner(vector * quadratic.beta, vector)
+
     def unsolved(state: _State) -> Array:
-        large = jnp.sum(state.residual**2) > tol**2 * jnp.sum(vector**2)
-        return large & (state.steps < _MAX_STEPS)
+        large = inner(state.residual * quadratic.beta, state.residual) > goal
+        return (state.steps < forced) | (large & (state.steps < _MAX_STEPS))
 
     zeros = jnp.zeros_like(vector)
     start = _State(zeros, vector, zeros, jnp.ones((), problem.dtype), jnp.array(0))
     return jax.lax.while_loop(unsolved, step, start).solution
+
+
+def _preconditioner(problem: Problem, beta: Array, weights: Array) -> Callable[[Array], Array]:
+    """Spreads each row's curvature evenly over the classes, which undoes the scales of the
+    features. Undoing their correlations too pays only where all rows are curved."""
+    features = problem.features
+    if not isinstance(features, Dense):
+        return lambda residual: residual * beta
+    if not problem.loss.smooth or features.width > min(_MAX_PRECONDITIONER, problem.num_rows):
+        return functools.partial(_feature_by_feature, beta, matmul(features.transpose**2, weights))
+    moments = features.adjoint(weights[:, None] * features.x)
+    if not problem._euclidean:
+        sizes, axes = jnp.linalg.eigh(moments)
+        return lambda residual: matmul(
+            axes, _feature_by_feature(beta, jnp.maximum(sizes, 0), matmul(axes.T, residual))
+        )
+    factor = cholesky(plus_identity(moments))
+    inverse = factor_solve(factor, jnp.eye(features.width, dtype=problem.dtype))
+
+    def precondition(residual: Array) -> Array:
+        # Along the mean over classes the Hessian is the identity.
+        mean = residual.mean(1, keepdims=True)
+        return mean + matmul(inverse, residual - mean)
+
+    return precondition
+
+
+def _feature_by_feature(beta: Array, sizes: Array, residual: Array) -> Array:
+    """Solves with diag(1/β) + size·(I - 11ᵀ/c) for each feature, by Sherman and Morrison."""
+    shares = 1 / (1 + sizes[:, None] * beta)
+    diagonal = shares * beta
+    shift = sizes * (diagonal * residual).sum(1) / shares.sum(1)
+    return diagonal * (residual + shift[:, None])

@@ -1,6 +1,6 @@
-"""The Hessian I + Σ_i w_i φ(x_i)φ(x_i)ᵀ ⊗ S_i of P/lam, for the Laplacians S_i of a `Curvature`.
+"""The Hessian ∇²R + Σ_i w_i φ(x_i)φ(x_i)ᵀ ⊗ S_i of P/lam, for the Laplacians S_i of a `Curvature`.
 
-Stored Hessians act on `params.T.ravel()`: one block per class.
+Only dense features have stored Hessians. These act on `params.T.ravel()`: one block per class.
 """
 
 import jax
@@ -8,16 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc.features._dense import triangle_index
+from jaxmc.features._dense import Dense, triangle_index
 from jaxmc.losses._base import Curvature, is_label
 from jaxmc.problem import Problem
+from jaxmc.solvers._quadratic import Quadratic
 
 _CHUNK_ENTRIES = 2**20
 
 
 def can_store(problem: Problem) -> bool:
     """Whether the Hessian is small enough to build and factorise many times."""
-    return problem.num_classes <= 128 and problem.features.width * problem.num_classes <= 3072
+    width, classes = problem._params_shape
+    return isinstance(problem.features, Dense) and classes <= 128 and width * classes <= 3072
+
+
+def dense(problem: Problem) -> Dense:
+    """The features of a problem that is known to have dense ones."""
+    assert isinstance(problem.features, Dense)
+    return problem.features
 
 
 def chunk_rows(problem: Problem) -> int:
@@ -31,9 +39,12 @@ def edge_weights(problem: Problem, curvature: Curvature) -> Array:
     """The weight of each pair of classes j < l in each row, as (pairs, n)."""
     first, second = np.triu_indices(problem.num_classes, 1)
     star, clique = curvature.star.T, curvature.clique.T
+    if problem.loss._centered:
+        classes = problem.num_classes
+        return (star[first] + star[second]) / classes - star.sum(0) / classes**2
     label = is_label(problem.labels, problem.num_classes).T
     to_label = jnp.where(label[first], star[second], jnp.where(label[second], star[first], 0))
-    return to_label + clique[first] * clique[second]
+    return to_label + curvature.signed.T[first] * clique[second]
 
 
 def laplacian(edges: Array, num_classes: int) -> Array:
@@ -60,11 +71,11 @@ def data_hessian(problem: Problem, curvature: Curvature, weights: Array) -> Arra
         part = problem._take(rows)
         edges = edge_weights(part, jax.tree.map(lambda a: a[rows], curvature))
         real = chunk * size + jnp.arange(size) < count
-        return part.features.moments(edges * jnp.where(real, weights[rows], 0))
+        return dense(part).moments(edges * jnp.where(real, weights[rows], 0))
 
     zeros = jnp.zeros_like(jax.eval_shape(moments, 0))
     total = jax.lax.fori_loop(0, -(-count // size), lambda i, total: total + moments(i), zeros)
-    blocks = laplacian(problem.features.unpack(total), problem.num_classes)
+    blocks = laplacian(dense(problem).unpack(total), problem.num_classes)
     return blocks.swapaxes(1, 2).reshape(problem.features.width * problem.num_classes, -1)
 
 
@@ -84,7 +95,10 @@ def plus_identity(matrix: Array) -> Array:
     return jnp.where(jnp.eye(len(matrix), dtype=bool), 1 + (1 + guard) * matrix, matrix)
 
 
-def solve_directly(problem: Problem, curvature: Curvature, gain: Array, vector: Array) -> Array:
+def solve_directly(
+    problem: Problem, quadratic: Quadratic, curvature: Curvature, gain: Array, vector: Array
+) -> Array:
     """Solves with the Hessian at w = gain·C·s by Cholesky's method."""
-    hessian = plus_identity(data_hessian(problem, curvature, gain * problem._row_costs))
+    hessian = data_hessian(problem, curvature, gain * problem._row_costs)
+    hessian = plus_identity(hessian + quadratic.less_identity())
     return factor_solve(cholesky(hessian), vector.T.ravel()).reshape(vector.T.shape).T

@@ -15,11 +15,13 @@ from jaxmc._certificate import Certificate, certify
 from jaxmc._rounding import is_double
 from jaxmc.problem import Problem
 from jaxmc.solvers._base import Solution, Solver, Status, select
+from jaxmc.solvers._decomposition import Decomposition
 from jaxmc.solvers._newton import Newton
 
 _RUNNING = -1
 # Near the floor, the checks without progress after which a solver is taken to have stalled.
 _PATIENCE = 25
+_MAX_NEWTON_ROWS = 1024
 
 
 def solve(
@@ -34,7 +36,8 @@ def solve(
 
     Args:
         problem: from `make_problem`.
-        solver: from `jaxmc.solvers`; by default `Newton()`.
+        solver: from `jaxmc.solvers`; by default `Newton()`, or `Decomposition()` for a
+            non-smooth loss with a kernel on many rows.
         tol: the relative gap; by default 1e-6 in float64 and 1e-4 in float32.
         max_steps: the cap on the solver's steps; each solver has its own default.
         init: a solution to start from, for any lam, weights or loss.
@@ -42,7 +45,7 @@ def solve(
     Returns:
         The best iterate. If the solver stopped short, `converged` is false and `status` says why.
     """
-    solver, max_steps = resolve(solver, max_steps)
+    solver, max_steps = resolve(problem, solver, max_steps)
     if tol is None:
         tol = default_tol(problem)
     tol = _inputs.as_scalar(tol, "tol", problem.dtype, positive=False)
@@ -56,15 +59,19 @@ def default_tol(problem: Problem) -> float:
     return 1e-6 if is_double(problem.dtype) else 1e-4
 
 
-def resolve(solver: Solver | None, max_steps: ArrayLike | None) -> tuple[Solver, Array]:
+def resolve(
+    problem: Problem, solver: Solver | None, max_steps: ArrayLike | None
+) -> tuple[Solver, Array]:
     """The solver and its step cap, checked and with the defaults filled in."""
     if solver is None:
-        solver = Newton()
+        large = problem.features.implicit and problem.num_rows > _MAX_NEWTON_ROWS
+        solver = Decomposition() if large and not problem.loss.smooth else Newton()
     if not isinstance(solver, Solver):
         raise ValueError(
             "solver must be an object such as jaxmc.solvers.DualAscent() or "
             f"jaxmc.solvers.Primal(optimizer), but got a {type(solver).__name__}"
         )
+    solver._require(problem)
     cap = solver._default_max_steps if max_steps is None else max_steps
     return solver, _inputs.as_count(cap, "max_steps")
 
@@ -102,11 +109,13 @@ def solve_to(
     def small_gap(found: Certificate) -> Array:
         gap, value = found.gap(problem), found.primal_value
         # No gap is small beside P = 0, but no P is smaller.
-        return jnp.isfinite(gap) & ((gap <= tol * value) | ((value == 0) & at_floor(found)))
+        return jnp.isfinite(gap) & ((gap <= tol * abs(value)) | ((value == 0) & at_floor(found)))
 
     def goal(found: Certificate) -> Array:
         radius = found.radius() + found.offset()
-        return small_gap(found) & (radius * problem._reach.max() <= score_tol)
+        return small_gap(found) & (
+            (radius * problem._reach.max() <= score_tol) | jnp.isinf(score_tol)
+        )
 
     best, steps, status = run(problem, solver, params, dual, goal, max_steps)
     status = jnp.where(small_gap(best), int(Status.CONVERGED), status)
@@ -132,18 +141,18 @@ def run(
 ) -> tuple[Certificate, Array, Array]:
     """The best certificate, the steps taken and the status."""
     chex.assert_shape([params, dual], [problem._params_shape, problem._dual_shape])
-    dual = problem.loss._clip(problem._on_rivals(dual))
+    dual = problem._row_loss._clip(problem._on_rivals(dual))
 
     def check(progress: _Progress) -> _Progress:
         # The first check takes no step, so that the certificate is compiled once.
         first = progress.checks == 0
         steps = jnp.where(first, 0, jnp.minimum(solver._check_every, max_steps - progress.steps))
         state = solver._advance(problem, progress.state, steps)
-        found = certify(problem, state.params, state.dual)
+        found = certify(problem, *select(first, (params, dual), solver._propose(problem, state)))
         finite = jnp.isfinite(found.scaled_gap) & jnp.isfinite(found.primal_value)
-        met = finite & goal(found)
+        met = finite & found.convex & goal(found)
         better = first | met | (finite & (found.scaled_gap < progress.best.scaled_gap))
-        best = select(better, found, progress.best)
+        best = select(better, found, progress.best)._replace(convex=found.convex)
         best_check = jnp.where(better, progress.checks, progress.best_check)
 
         stalled = progress.checks - best_check > jnp.maximum(_PATIENCE, progress.checks // 4)
@@ -154,13 +163,13 @@ def run(
             (steps >= max_steps, Status.STEP_CAP),
             (floor, Status.ROUNDING_FLOOR),
             (~finite, Status.NON_FINITE),
+            (~found.convex, Status.NOT_CONVEX),
             (met, Status.CONVERGED),
         ):
             status = jnp.where(reached, int(reason), status)
         return _Progress(state, best, steps, progress.checks + 1, best_check, status)
 
-    zero, nothing = jnp.int32(0), jnp.zeros((), problem.dtype)
-    blank = Certificate(params, dual, nothing, params, nothing, nothing, nothing)
+    zero, blank = jnp.int32(0), Certificate.blank(problem)
     state = solver._init(problem, params, dual)
     start = _Progress(state, blank, zero, zero, zero, jnp.int32(_RUNNING))
     end = jax.lax.while_loop(lambda progress: progress.status == _RUNNING, check, start)

@@ -1,10 +1,10 @@
-"""Newton's method on P(W), or for a hinge on its augmented Lagrangian
+"""Newton's method on P(W), or for a non-smooth loss on its augmented Lagrangian
 
-    ½‖W‖² + C Σ_i s_i max over a in A of [a·v_i(W) - ‖a - anchor_i‖²/(2·gain)].
+    R(W) + C Σ_i s_i max over a in A of [a·v_i(W) - Ω(a) - ‖a - anchor_i‖²/(2·gain)].
 
-The maximiser is a = prox(anchor + gain·v). Once W nearly minimises this, a becomes the anchor
-and the gain grows. That is the proximal point method on the dual, which ends at the hinge's own
-optimum and not at a smoothed one.
+The maximiser is a = prox(anchor + gain·v, gain). Once W nearly minimises this, a becomes the
+anchor and the gain grows. That is the proximal point method on the dual, which ends at the
+loss's own optimum and not at a smoothed one.
 """
 
 import dataclasses
@@ -15,21 +15,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc._rounding import norm
+from jaxmc._rounding import root
 from jaxmc.problem import Problem
 from jaxmc.solvers import _hessian
 from jaxmc.solvers._base import Solver
 from jaxmc.solvers._conjugate_gradients import solve_iteratively
+from jaxmc.solvers._quadratic import Quadratic
 
 _GAIN_GROWTH = 3.0
 # Conjugate gradients beat factorising above these many parameters.
 _SMOOTH_DIRECT_SIZE = 128
 _HINGE_DIRECT_SIZE = 1280
 _MAX_SEARCH_STEPS = 40
+_MAX_EXCESS = 1e3
 
 
 class _State(NamedTuple):
-    params: Array
+    vector: Array
     dual: Array
     point: Array
     """anchor + gain·v, kept up to date by increments: recomputing it would multiply fresh
@@ -41,7 +43,7 @@ class _State(NamedTuple):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Newton(Solver):
-    """Newton's method with a line search; for hinges, inside an augmented Lagrangian.
+    """Newton's method with a line search; for non-smooth losses, inside an augmented Lagrangian.
 
     The number of steps depends little on lam or on the scale of the features. The linear systems
     are factorised when they are small, and solved by conjugate gradients otherwise.
@@ -51,46 +53,61 @@ class Newton(Solver):
     _default_max_steps: ClassVar[int] = 1000
 
     def _init(self, problem: Problem, params: Array, dual: Array) -> _State:
-        violations = problem._violations(problem.features.scores(params))
+        vector = problem.features.lift(params)
+        violations = problem._violations(problem.features.scores(vector))
         if problem.loss.smooth:
-            return _State(params, dual, violations, dual, jnp.ones((), problem.dtype))
+            return _State(vector, dual, violations, dual, jnp.ones((), problem.dtype))
         stiffness = (problem._row_costs * problem.features.norms**2).mean()
         gain = 1 / jnp.maximum(stiffness / 8, 1)
-        return _State(params, dual, dual + gain * violations, dual, gain)
+        return _State(vector, dual, dual + gain * violations, dual, gain)
 
     def _step(self, problem: Problem, state: _State) -> _State:
-        loss, costs = problem.loss, problem._row_costs
-        respond = loss.maximizer if loss.smooth else loss._project
+        loss, costs = problem._row_loss, problem._row_costs
+
+        def respond(point: Array) -> Array:
+            return loss.maximizer(point) if loss.smooth else loss.prox(point, state.gain)
+
         dual = respond(state.point)
-        gradient = state.params - problem._dual_params(dual)
-        direction = -_solve(problem, state, dual, gradient)
+        dual_vector = problem._dual_vector(dual)
+        quadratic = Quadratic.at(problem, state.vector, dual_vector)
+        gradient = quadratic.gradient - dual_vector
+        direction = -_solve(problem, quadratic, state, dual, gradient)
         change = problem._violation_change(direction)
+        norm_rise = quadratic.rise(problem, direction)
 
         def trial(length: Array) -> tuple[Array, Array]:
             moved = respond(state.point + length * state.gain * change)
-            rise = (
-                length * jnp.sum(direction**2) + (costs * ((moved - dual) * change).sum(-1)).sum()
-            )
-            return rise, moved
+            return norm_rise(length) + (costs * ((moved - dual) * change).sum(-1)).sum(), moved
 
-        length, dual = _line_search(trial, -jnp.sum(gradient * direction), dual)
+        descent = -problem.features.inner(gradient, direction).sum()
+        length, dual = _line_search(trial, descent, dual)
         state = state._replace(
-            params=state.params + length * direction,
+            vector=state.vector + length * direction,
             dual=dual,
             point=state.point + length * state.gain * change,
         )
         return state if loss.smooth else _move_anchor(problem, state)
 
+    def _propose(self, problem: Problem, state: _State) -> tuple[Array, Array]:
+        params = problem.features.lower(state.vector)
+        if problem.features.implicit and not problem.loss.smooth:
+            params = jnp.where(problem._coefficients(state.dual).any(1, keepdims=True), params, 0)
+        return params, state.dual
 
-def _solve(problem: Problem, state: _State, dual: Array, gradient: Array) -> Array:
+
+def _solve(
+    problem: Problem, quadratic: Quadratic, state: _State, dual: Array, gradient: Array
+) -> Array:
     """The Hessian's inverse times the gradient."""
-    curvature = problem.loss._curvature(dual, state.point)
+    curvature = problem._row_loss._curvature(dual, state.point, state.gain)
     largest = _SMOOTH_DIRECT_SIZE if problem.loss.smooth else _HINGE_DIRECT_SIZE
     if _hessian.can_store(problem) and gradient.size <= largest:
-        return _hessian.solve_directly(problem, curvature, state.gain, gradient)
-    progress = norm(gradient) / (norm(gradient) + norm(state.params))
-    tol = jnp.clip(jnp.sqrt(progress), 1e-3, 0.2)
-    return solve_iteratively(problem, curvature, state.gain, gradient, tol)
+        return _hessian.solve_directly(problem, quadratic, curvature, state.gain, gradient)
+    inner = problem.features.inner
+    left = root((quadratic.beta * inner(gradient, gradient)).sum())
+    done = root(inner(quadratic.gradient, state.vector).sum())
+    tol = jnp.clip(root(left / (left + done)), 1e-3, 0.2)
+    return solve_iteratively(problem, quadratic, curvature, state.gain, gradient, tol)
 
 
 def _line_search(
@@ -117,7 +134,8 @@ def _line_search(
         between = s.low + (s.high - s.low) * s.low_excess / (s.low_excess - s.high_excess)
         length = jnp.where(first, 1, between)
         rise, dual = trial(length)
-        excess = rise / descent - 0.9
+        # The cap keeps a steep wall, or an overflow, from shrinking the next trial to nothing.
+        excess = jnp.fmin(rise / descent - 0.9, _MAX_EXCESS)
         short = excess < 0
         return Search(
             length,
@@ -139,14 +157,16 @@ def _line_search(
 def _move_anchor(problem: Problem, state: _State) -> _State:
     """Starts the next subproblem, once the error of this one is below the progress that it made."""
     costs, eps = problem._row_costs, jnp.finfo(problem.dtype).eps
-    error = jnp.sum((state.params - problem._dual_params(state.dual)) ** 2)
+    beta = problem._regularizer.beta(problem._lengths(state.vector))
+    gradient = state.vector / beta - problem._dual_vector(state.dual)
+    error = (beta * problem.features.inner(gradient, gradient)).sum()
     progress = (costs * ((state.dual - state.anchor) ** 2).sum(-1)).sum() / state.gain
     # The Hessian must stay invertible in this precision.
-    curved = problem.loss._curvature(state.dual, state.point).trace() > 0
+    curved = problem._row_loss._curvature(state.dual, state.point, state.gain).trace() > 0
     stiffness = jnp.where(curved, costs * problem.features.norms**2, 0).sum()
     limit = jnp.minimum(0.1 / (eps * stiffness), 0.1 / eps**0.5)
     gain = jnp.minimum(_GAIN_GROWTH * state.gain, limit)
-    point = state.dual + gain * problem._violations(problem.features.scores(state.params))
+    point = state.dual + gain * problem._violations(problem.features.scores(state.vector))
     solved = error <= progress
     return state._replace(
         point=jnp.where(solved, point, state.point),

@@ -10,8 +10,8 @@ import optax
 from jax import Array
 
 from jaxmc.problem import Problem, primal_objective
+from jaxmc.solvers._alternating import Alternating
 from jaxmc.solvers._base import Solver, select
-from jaxmc.solvers._dual_ascent import AscentState, DualAscent
 
 
 class _State(NamedTuple):
@@ -20,11 +20,8 @@ class _State(NamedTuple):
     value: Array
     iterate: Array
     optimizer_state: Any
-    ascent: AscentState
-
-    @property
-    def dual(self) -> Array:
-        return self.ascent.dual
+    companion: Any
+    """The state of the dual solver."""
 
 
 @jax.tree_util.register_static
@@ -41,18 +38,20 @@ class Primal(Solver):
     _check_every: ClassVar[int] = 10
     _default_max_steps: ClassVar[int] = 10_000
 
-    def _init(self, problem: Problem, params: Array, dual: Array) -> _State:
+    def _require(self, problem: Problem) -> None:
         if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
             raise ValueError(
                 "Primal needs an optax optimiser such as optax.adam(1e-2), "
                 f"but got {self.optimizer!r}"
             )
+
+    def _init(self, problem: Problem, params: Array, dual: Array) -> _State:
         return _State(
             params=params,
             value=primal_objective(problem, params),
             iterate=params,
             optimizer_state=jax.tree.map(jnp.asarray, self.optimizer.init(params)),
-            ascent=DualAscent()._init(problem, params, dual),
+            companion=Alternating()._init(problem, params, dual),
         )
 
     def _step(self, problem: Problem, state: _State) -> _State:
@@ -74,5 +73,8 @@ class Primal(Solver):
         # A non-finite iterate is passed on, so that the loop reports it.
         worse = jnp.isfinite(value) & (value > state.value)
         params, value = select(worse, (state.params, state.value), (state.iterate, value))
-        ascent = DualAscent()._advance(problem, state.ascent, steps)
-        return state._replace(params=params, value=value, ascent=ascent)
+        companion = Alternating()._advance(problem, state.companion, steps)
+        return state._replace(params=params, value=value, companion=companion)
+
+    def _propose(self, problem: Problem, state: _State) -> tuple[Array, Array]:
+        return state.params, Alternating()._propose(problem, state.companion)[1]

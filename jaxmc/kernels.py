@@ -1,0 +1,209 @@
+"""Kernels for `make_problem`. Each is a pytree, and can be called on two rows."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxmc import _inputs, _rounding
+from jaxmc._rounding import matmul
+
+__all__ = ["RBF", "Kernel", "Linear", "Polynomial", "Precomputed", "WithIntercept"]
+
+
+class Kernel(abc.ABC):
+    """A positive semidefinite function of two rows."""
+
+    name: ClassVar[str]
+
+    def __call__(self, x: ArrayLike, z: ArrayLike) -> Array:
+        """K(x, z) for two rows."""
+        dtype = jnp.result_type(jnp.asarray(x), jnp.asarray(z), float)
+        return self._matrix(jnp.asarray(x, dtype)[None], jnp.asarray(z, dtype)[None])[0, 0]
+
+    @abc.abstractmethod
+    def _matrix(self, x: Array, z: Array) -> Array:
+        """K(x_i, z_j) for all pairs of rows."""
+
+    @abc.abstractmethod
+    def _errors(self, z: Array) -> Array:
+        """ε, such that `_matrix` of rows of z with z is within (ε_i + ε_j)·√(K_ii·K_jj)."""
+
+    def _diagonal(self, x: Array) -> Array:
+        return jax.vmap(self)(x, x)
+
+    def _checked(self, dtype: DTypeLike) -> Self:
+        """This kernel with its parameters validated and cast."""
+        del dtype
+        return self
+
+    @property
+    def _base(self) -> "Kernel":
+        """The kernel without any intercept."""
+        return self
+
+
+def _each_row(error: Array, z: Array) -> Array:
+    return jnp.full(len(z), error, z.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Linear(Kernel):
+    """x·z: the linear model, written in the rows' coefficients."""
+
+    name: ClassVar[str] = "linear"
+
+    def _matrix(self, x: Array, z: Array) -> Array:
+        return matmul(x, z.T)
+
+    def _errors(self, z: Array) -> Array:
+        return _each_row(_rounding.gamma(z.shape[1], z.dtype) / 2, z)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RBF(Kernel):
+    """exp(-gamma·‖x - z‖²).
+
+    >>> round(float(RBF(0.5)([0, 0], [1, 1])), 4)
+    0.3679
+    """
+
+    gamma: ArrayLike
+
+    name: ClassVar[str] = "rbf"
+
+    def _matrix(self, x: Array, z: Array) -> Array:
+        # Far from the origin, the expansion of the square would cancel.
+        center = z.mean(0)
+        x, z = x - center, z - center
+        squares = (x * x).sum(1, keepdims=True) + (z * z).sum(1) - 2 * matmul(x, z.T)
+        return jnp.exp(-jnp.maximum(squares, 0) * self.gamma)
+
+    def _errors(self, z: Array) -> Array:
+        exponents = ((z - z.mean(0)) ** 2).sum(1) * self.gamma
+        return _rounding.gamma(2 * z.shape[1] + 16, z.dtype) * (exponents + 0.25)
+
+    def _checked(self, dtype: DTypeLike) -> Self:
+        return type(self)(jnp.asarray(_inputs.as_scalar(self.gamma, "the kernel's gamma", dtype)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Polynomial(Kernel):
+    """(gamma·x·z + coef0)^degree, for a whole degree and coef0 >= 0."""
+
+    degree: int = dataclasses.field(default=3, metadata={"static": True})
+    gamma: ArrayLike = 1.0
+    coef0: ArrayLike = 1.0
+
+    name: ClassVar[str] = "polynomial"
+
+    def _matrix(self, x: Array, z: Array) -> Array:
+        return (matmul(x, z.T) * self.gamma + self.coef0) ** self.degree
+
+    def _errors(self, z: Array) -> Array:
+        return _each_row(_rounding.gamma(self.degree * (z.shape[1] + 3), z.dtype) / 2, z)
+
+    def _checked(self, dtype: DTypeLike) -> Self:
+        degree = _inputs.as_scalar(self.degree, "the kernel's degree", float)
+        if _inputs.is_traced(degree) or degree % 1 or degree > 1000:
+            raise ValueError(
+                f"the kernel's degree must be a whole number from 1 to 1000, but got {self.degree}"
+            )
+        gamma = _inputs.as_scalar(self.gamma, "the kernel's gamma", dtype)
+        coef0 = _inputs.as_scalar(self.coef0, "the kernel's coef0", dtype, positive=False)
+        rule = "non-negative, or the kernel is not positive semidefinite"
+        _inputs.require(coef0 >= 0, "the kernel's coef0", rule, coef0)
+        return type(self)(int(degree), jnp.asarray(gamma), jnp.asarray(coef0))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Precomputed(Kernel):
+    """Each row of `x` holds the kernel's values against all training rows, in their order."""
+
+    name: ClassVar[str] = "precomputed"
+
+    def __call__(self, x: ArrayLike, z: ArrayLike) -> Array:
+        raise TypeError("a precomputed kernel is not a function of two rows")
+
+    def _matrix(self, x: Array, z: Array) -> Array:
+        return x
+
+    def _errors(self, z: Array) -> Array:
+        return _each_row(_rounding.gamma(1, z.dtype), z)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class WithIntercept(Kernel):
+    """K + 1, which adds a constant feature of 1 to those of a kernel or a function."""
+
+    kernel: Kernel
+
+    name: ClassVar[str] = "with_intercept"
+
+    def __call__(self, x: ArrayLike, z: ArrayLike) -> Array:
+        return self.kernel(x, z) + 1
+
+    def _matrix(self, x: Array, z: Array) -> Array:
+        return self.kernel._matrix(x, z) + 1
+
+    def _errors(self, z: Array) -> Array:
+        return self.kernel._errors(z) + _rounding.gamma(1, z.dtype)
+
+    def _checked(self, dtype: DTypeLike) -> Self:
+        return type(self)(_as_kernel(self.kernel, dtype))
+
+    @property
+    def _base(self) -> Kernel:
+        return self.kernel._base
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Function(Kernel):
+    """A user's function. Its rounding is assumed to be that of a sum over the features."""
+
+    function: Callable[[Array, Array], ArrayLike]
+
+    name: ClassVar[str] = "function"
+
+    # By identity, since a callable object need not be hashable.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Function) and other.function is self.function
+
+    def __hash__(self) -> int:
+        return id(self.function)
+
+    def _matrix(self, x: Array, z: Array) -> Array:
+        with jax.default_matmul_precision("highest"):
+            values = jax.vmap(jax.vmap(self.function, (None, 0)), (0, None))(x, z)
+        if (shape := jnp.shape(values)[2:]) != ():
+            raise ValueError(f"kernel must return one number for two rows, but gave shape {shape}")
+        return jnp.asarray(values, x.dtype)
+
+    def _errors(self, z: Array) -> Array:
+        return _each_row(_rounding.gamma(z.shape[1] + 16, z.dtype) / 2, z)
+
+
+def _as_kernel(kernel: object, dtype: DTypeLike) -> Kernel:
+    """A validated kernel, from one of these objects or a function of two rows."""
+    if isinstance(kernel, Kernel):
+        return kernel._checked(dtype)
+    if isinstance(kernel, type) or not callable(kernel):
+        raise ValueError(
+            "kernel must be an object such as jaxmc.kernels.RBF(0.1), or a function of two rows, "
+            f"but got {kernel!r}"
+        )
+    return _Function(kernel)
+
+
+_BY_NAME: dict[str, type[Kernel]] = {k.name: k for k in (Linear, RBF, Polynomial, Precomputed)}

@@ -1,0 +1,65 @@
+"""The method of Lei et al. (2015), Algorithm 1: climb D_β, update β from W = βV, and repeat."""
+
+import dataclasses
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmc.losses._base import pairing
+from jaxmc.problem import Problem
+from jaxmc.solvers import _ascent
+from jaxmc.solvers._base import DualSolver
+
+# A warm start gives each block at least this share of the longest, so that it can grow back.
+_LEAST_SHARE = 1e-3
+
+
+class _State(NamedTuple):
+    ascent: _ascent.Ascent
+    beta: Array
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Alternating(DualSolver):
+    """Alternates a β-weighted solve, by accelerated ascent, with the closed-form update of β.
+
+    It stops on the complete gap, and takes any norm_order. At 2 it is `DualAscent`.
+    """
+
+    _check_every: ClassVar[int] = 20
+    _default_max_steps: ClassVar[int] = 100_000
+
+    def _init(self, problem: Problem, params: Array, dual: Array) -> _State:
+        return _State(_ascent.begin(problem, dual), first_beta(problem, params))
+
+    def _step(self, problem: Problem, state: _State) -> _State:
+        return state._replace(ascent=_ascent.step(problem, state.ascent, state.beta))
+
+    def _advance(self, problem: Problem, state: _State, steps: Array) -> _State:
+        beta = next_beta(problem, state.beta, state.ascent.vector, state.ascent.dual)
+        return super()._advance(problem, state._replace(beta=beta), steps)
+
+    def _propose(self, problem: Problem, state: _State) -> tuple[Array, Array]:
+        return problem.features.lower(state.ascent.vector) * state.beta, state.ascent.dual
+
+
+def first_beta(problem: Problem, params: Array) -> Array:
+    """The β to start from; uniform at W = 0."""
+    lengths = problem._lengths(problem.features.lift(params))
+    return problem._regularizer.beta(jnp.maximum(lengths, _LEAST_SHARE * lengths.max()))
+
+
+def next_beta(problem: Problem, beta: Array, vector: Array, dual: Array) -> Array:
+    """The β of W = βV(a), once the weighted solve's gap is below what this β costs."""
+    if problem._euclidean:
+        return beta
+    loss, regularizer = problem._row_loss, problem._regularizer
+    violations = problem._violations(problem.features.scores(vector) * beta)
+    gaps = loss.value(violations) - pairing(dual, violations) + loss._potential(dual)
+    lengths = problem._lengths(vector)
+    imbalance = regularizer.conjugate(lengths**2) - (beta * lengths**2).sum() / 2
+    solved = (problem._row_costs * gaps).sum() <= imbalance
+    return jnp.where(solved, regularizer.beta(beta * lengths), beta)

@@ -1,0 +1,84 @@
+"""One step of accelerated proximal ascent, with a step size per row, backtracking and restarts.
+
+It climbs the complete dual D, or the partial dual D_β at a fixed β.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmc.problem import Problem
+from jaxmc.solvers._base import select
+
+
+class Ascent(NamedTuple):
+    """A dual with its V(a), and the same for the extrapolated point that the next step leaves."""
+
+    vector: Array
+    dual: Array
+    ahead_vector: Array
+    ahead_dual: Array
+    momentum: Array
+    smoothness: Array
+    """The curvature of the objective, as a multiple of each row's own."""
+
+
+def begin(problem: Problem, dual: Array, smoothness: Array | float | None = None) -> Ascent:
+    """At rest at this dual."""
+    one, vector = jnp.ones((), problem.dtype), problem._dual_vector(dual)
+    smoothness = problem.num_rows if smoothness is None else smoothness
+    return Ascent(vector, dual, vector, dual, one, one * smoothness)
+
+
+def own_curvatures(problem: Problem) -> Array:
+    """C·s_i·K_ii. Rows without features or weight get a little, so that their steps are finite."""
+    own = problem._row_costs * problem.features.norms**2
+    return jnp.maximum(own, jnp.where(own.any(), 1e-6 * own.mean(), 1e-6))
+
+
+def primal_vector(problem: Problem, vector: Array, beta: Array | None = None) -> Array:
+    """W = βV, by default with the β of V."""
+    if problem._euclidean:
+        return vector
+    return vector * (
+        problem._regularizer.dual_beta(problem._lengths(vector)) if beta is None else beta
+    )
+
+
+def step(
+    problem: Problem, state: Ascent, beta: Array | None = None, offset: Array | None = None
+) -> Ascent:
+    """`offset` holds the scores of whatever part of W these rows do not make."""
+    features, costs, own = problem.features, problem._row_costs, own_curvatures(problem)
+    size = 1 / (state.smoothness * own)
+    ahead = primal_vector(problem, state.ahead_vector, beta)
+    scores = features.scores(ahead)
+    slope = problem._violations(scores if offset is None else scores + offset)
+    dual = problem._row_loss.prox(state.ahead_dual + size[:, None] * slope, size)
+    vector = problem._dual_vector(dual)
+
+    def inner(a: Array, b: Array) -> Array:
+        return (costs / size * (a * b).sum(-1)).sum()
+
+    move = dual - state.ahead_dual
+    bend = features.inner(primal_vector(problem, vector, beta) - ahead, vector - state.ahead_vector)
+    # The slack keeps rounding in V(a) from passing for curvature once the moves are tiny.
+    slack = (16 * jnp.finfo(problem.dtype).eps) ** 2 * (costs * own * dual.sum(-1) ** 2).sum()
+    too_long = bend.sum() > inner(move, move) + slack
+    previous = jnp.where(inner(move, dual - state.dual) < 0, 1, state.momentum)
+    momentum = (1 + jnp.sqrt(1 + 4 * previous**2)) / 2
+    push = (previous - 1) / momentum
+    accepted = Ascent(
+        vector,
+        dual,
+        vector + push * (vector - state.vector),
+        dual + push * (dual - state.dual),
+        momentum,
+        jnp.maximum(0.95 * state.smoothness, 1 if beta is None else beta.max()),
+    )
+    # No step is too long at this bound on the curvature.
+    modulus = problem._regularizer.modulus if beta is None else 1
+    limit = problem.num_rows * problem.num_classes / modulus
+    rejected = state._replace(smoothness=2 * state.smoothness)
+    return select(too_long & (state.smoothness < limit), rejected, accepted)
