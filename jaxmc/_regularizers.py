@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmc._pytree import register_variant
 from jaxmc._rounding import lp_norm, root
 
 
@@ -42,7 +43,7 @@ class Euclidean:
         return self.beta(lengths)
 
 
-@jax.tree_util.register_dataclass
+@register_variant
 @dataclasses.dataclass(frozen=True)
 class BlockNorm:
     """Any p from 1 to 2, which all share one compilation."""

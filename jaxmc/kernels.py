@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxmc import _inputs, _rounding
+from jaxmc._pytree import register_variant
 from jaxmc._rounding import matmul
 
 __all__ = ["RBF", "Kernel", "Linear", "Polynomial", "Precomputed", "WithIntercept"]
@@ -52,7 +53,7 @@ def _each_row(error: Array, z: Array) -> Array:
     return jnp.full(len(z), error, z.dtype)
 
 
-@jax.tree_util.register_dataclass
+@register_variant
 @dataclasses.dataclass(frozen=True)
 class Linear(Kernel):
     """x·z: the linear model, written in the rows' coefficients."""
@@ -66,7 +67,7 @@ class Linear(Kernel):
         return _each_row(_rounding.gamma(z.shape[1], z.dtype) / 2, z)
 
 
-@jax.tree_util.register_dataclass
+@register_variant
 @dataclasses.dataclass(frozen=True)
 class RBF(Kernel):
     """exp(-gamma·‖x - z‖²).
@@ -94,7 +95,7 @@ class RBF(Kernel):
         return type(self)(jnp.asarray(_inputs.as_scalar(self.gamma, "the kernel's gamma", dtype)))
 
 
-@jax.tree_util.register_dataclass
+@register_variant
 @dataclasses.dataclass(frozen=True)
 class Polynomial(Kernel):
     """(gamma·x·z + coef0)^degree, for a whole degree and coef0 >= 0."""
@@ -124,7 +125,7 @@ class Polynomial(Kernel):
         return type(self)(int(degree), jnp.asarray(gamma), jnp.asarray(coef0))
 
 
-@jax.tree_util.register_dataclass
+@register_variant
 @dataclasses.dataclass(frozen=True)
 class Precomputed(Kernel):
     """Each row of `x` holds the kernel's values against all training rows, in their order."""
@@ -141,7 +142,7 @@ class Precomputed(Kernel):
         return _each_row(_rounding.gamma(1, z.dtype), z)
 
 
-@jax.tree_util.register_dataclass
+@register_variant
 @dataclasses.dataclass(frozen=True)
 class WithIntercept(Kernel):
     """K + 1, which adds a constant feature of 1 to those of a kernel or a function."""

@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmc._pytree import register_variant
 from jaxmc._rounding import (
     Product,
     bounded_matmul,
@@ -24,7 +24,7 @@ from jaxmc.features._base import Features
 _PACKED_WIDTH = 128
 
 
-@jax.tree_util.register_dataclass
+@register_variant
 @dataclasses.dataclass(frozen=True)
 class Dense(Features):
     """The rows φ(x_i) of a dense matrix."""

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmc._pytree import register_variant
 from jaxmc._rounding import Product, bounded_matmul, gamma, is_double, matmul, norm, root, underflow
 from jaxmc.features._base import Features
 from jaxmc.kernels import Kernel, _Function
@@ -18,7 +19,7 @@ from jaxmc.kernels import Kernel, _Function
 _BLOCK_ENTRIES = 2**21
 
 
-@jax.tree_util.register_dataclass
+@register_variant
 @dataclasses.dataclass(frozen=True)
 class Gram(Features):
     """A Gram matrix K that is stored, or computed in blocks of rows whenever it is needed."""

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxmc._pytree import register_variant
 from jaxmc.losses._base import Curvature, Loss, is_label
 
 
-@jax.tree_util.register_dataclass
+@register_variant
 @dataclasses.dataclass(frozen=True)
 class SumHinge(Loss):
     """The Weston-Watkins loss Σ_j (v_j)₊ of Zhang (2004), eq. 4. A = {0 <= a_j <= 1}."""
@@ -41,7 +42,7 @@ class SumHinge(Loss):
         return Curvature(((dual > 0) & (dual < 1)).astype(dual.dtype), jnp.zeros_like(point))
 
 
-@jax.tree_util.register_dataclass
+@register_variant
 @dataclasses.dataclass(frozen=True)
 class MaxHinge(Loss):
     """The Crammer-Singer loss max_j (v_j)₊. A = {a >= 0, Σ a_j <= 1}."""

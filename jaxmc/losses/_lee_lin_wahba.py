@@ -3,15 +3,15 @@
 import dataclasses
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxmc._pytree import register_variant
 from jaxmc.losses._base import Curvature, Loss, among_rivals, is_label
 
 
-@jax.tree_util.register_dataclass
+@register_variant
 @dataclasses.dataclass(frozen=True)
 class LeeLinWahba(Loss):
     """Σ_j Δ_j·(v_j)₊ with v_j = f_j + 1/(c - 1). A = {0 <= a_j <= Δ_j}, and Ω = 0.

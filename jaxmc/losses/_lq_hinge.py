@@ -9,12 +9,13 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxmc import _inputs
+from jaxmc._pytree import register_variant
 from jaxmc._rounding import lp_norm, power
 from jaxmc.losses._base import Curvature, Loss
 from jaxmc.losses._roots import find_root, last_step
 
 
-@jax.tree_util.register_dataclass
+@register_variant
 @dataclasses.dataclass(frozen=True)
 class LqHinge(Loss):
     """‖v₊‖_q for q = `order` > 1: Zhang (2004), section 2. A = {a >= 0, ‖a‖_{q*} <= 1}; Ω = 0."""

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxmc._pytree import register_variant
 from jaxmc.losses._base import Curvature, Loss, is_label, negative_entropy
 from jaxmc.losses._roots import find_root, last_step
 
@@ -58,7 +59,7 @@ class _MarginLoss(Loss):
         return Curvature(support * softness / size, support * jax.lax.rsqrt(size))
 
 
-@jax.tree_util.register_dataclass
+@register_variant
 @dataclasses.dataclass(frozen=True)
 class MarginSquaredHinge(_MarginLoss):
     """ℓ(t) = (1 - t)₊², the square of the max hinge. A = {a >= 0} and Ω = σ²/4."""
@@ -91,7 +92,7 @@ class MarginSquaredHinge(_MarginLoss):
         return 2 * self._potential(dual)
 
 
-@jax.tree_util.register_dataclass
+@register_variant
 @dataclasses.dataclass(frozen=True)
 class MarginLogistic(_MarginLoss):
     """ℓ(t) = ln(1 + exp(-t)). A = {a >= 0, σ <= 1} and Ω = σ + σ ln σ + (1 - σ) ln(1 - σ)."""

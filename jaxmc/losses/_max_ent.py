@@ -9,12 +9,13 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxmc._inputs import as_scalar
+from jaxmc._pytree import register_variant
 from jaxmc._rounding import gamma, underflow
 from jaxmc.losses._base import Curvature, Loss, negative_entropy
 from jaxmc.losses._simplex import lower_to_one
 
 
-@jax.tree_util.register_dataclass
+@register_variant
 @dataclasses.dataclass(frozen=True)
 class MaxEnt(Loss):
     """ln(1 + Σ_j exp(τ v_j))/τ with required margins γΔ: Zhang (2004), eq. 5.
