@@ -1,4 +1,4 @@
-"""The β form of the ℓp-norm SVM: Lei et al. (2015), section 3.
+"""The β form of the ℓp-norm SVM of Lei et al. (2015).
 
 R(W) = ½‖W‖²_{2,p} is the least of ½ Σ_j ‖W_j‖²/β_j over class weights with ‖β‖_{p/(2-p)} <= 1.
 The complete dual, their Problem 11, is `dual_objective`.

@@ -139,7 +139,7 @@ class Precomputed(Kernel):
         return x
 
     def _errors(self, z: Array) -> Array:
-        return _each_row(_rounding.gamma(1, z.dtype), z)
+        return jnp.zeros(len(z), z.dtype)
 
 
 @register_variant
@@ -158,7 +158,7 @@ class WithIntercept(Kernel):
         return self.kernel._matrix(x, z) + 1
 
     def _errors(self, z: Array) -> Array:
-        return self.kernel._errors(z) + _rounding.gamma(1, z.dtype)
+        return self.kernel._errors(z) + _rounding.gamma(0.65, z.dtype)
 
     def _checked(self, dtype: DTypeLike) -> Self:
         return type(self)(_as_kernel(self.kernel, dtype))

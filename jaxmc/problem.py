@@ -117,7 +117,9 @@ class Problem:
 
     def _violation_change(self, direction: Array) -> Array:
         """The change of the violations for a change of the vector; finite everywhere."""
-        scores = self.features.scores(direction)
+        return self._relative_scores(self.features.scores(direction))
+
+    def _relative_scores(self, scores: Array) -> Array:
         return less_mean(scores) if self.loss._centered else relative_scores(scores, self.labels)
 
     def _on_rivals(self, values: Array, fill: float = 0.0) -> Array:

@@ -56,9 +56,9 @@ class Features(abc.ABC):
     def combine(self, coefficients: Array, rows: Array | None = None) -> Array:
         """The parameters of Σ_i φ(x_i) ⊗ coefficients_i, over all rows or the given ones."""
 
-    def adjoint(self, coefficients: Array, rows: Array | None = None) -> Array:
-        """The vector of the same."""
-        return self.combine(coefficients, rows)
+    def adjoint(self, coefficients: Array) -> Array:
+        """The vector of the same, over all rows."""
+        return self.lift(self.combine(coefficients))
 
     @abc.abstractmethod
     def take(self, rows: Array) -> Self:

@@ -1,6 +1,6 @@
 """Features known through a kernel, for a model W = Σ_i φ(x_i) ⊗ A_i with (n, c) parameters A.
 
-A vector is A stacked on its scores K·A, so that only `lift` and `adjoint` touch the kernel.
+A vector is A stacked on its scores K·A, so that only `lift` touches the kernel.
 """
 
 import dataclasses
@@ -58,12 +58,6 @@ class Gram(Features):
         if rows is None:
             return coefficients
         return jnp.zeros((self.width, coefficients.shape[1]), self.dtype).at[rows].add(coefficients)
-
-    def adjoint(self, coefficients: Array, rows: Array | None = None) -> Array:
-        if rows is None:
-            return self.lift(coefficients)
-        scores = matmul(coefficients.T, self._rows(rows)).T
-        return jnp.concatenate([self.combine(coefficients, rows), scores])
 
     def take(self, rows: Array) -> Self:
         x = None if self.x is None else self.x[rows]

@@ -59,10 +59,11 @@ def _build(kernel: Kernel, x: Array, stored: bool, precision: DTypeLike) -> Gram
             row_entries(kernel, x),
         )
     diagonal = kernel._diagonal(x) if matrix is None else jnp.diagonal(matrix)
-    # With this floor under the norms, an entry that underflows is off by one more rounding.
-    floor = underflow(x.shape[1], dtype) / float(jnp.finfo(dtype).eps)
+    # With this floor under the norms, an entry that underflows is off by a quarter of a rounding.
+    floor = underflow(8 * x.shape[1], dtype) / float(jnp.finfo(dtype).eps)
     norms = jnp.where((diagonal != 0) | x.any(1), jnp.sqrt(diagonal + floor), 0)
-    errors = kernel._errors(wide).astype(dtype) + gamma(2, dtype)
+    # Each of two rows answers for half of that, and of the rounding of the stored entry.
+    errors = kernel._errors(wide).astype(dtype) + gamma(0.65, dtype)
     return Gram(kernel, None if given else x, matrix, norms, errors)
 
 

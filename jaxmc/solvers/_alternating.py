@@ -1,4 +1,4 @@
-"""The method of Lei et al. (2015), Algorithm 1: climb D_β, update β from W = βV, and repeat."""
+"""The alternation of Lei et al. (2015): climb D_β, update β from W = βV, and repeat."""
 
 import dataclasses
 from typing import ClassVar, NamedTuple

@@ -24,11 +24,10 @@ class Ascent(NamedTuple):
     """The curvature of the objective, as a multiple of each row's own."""
 
 
-def begin(problem: Problem, dual: Array, smoothness: Array | float | None = None) -> Ascent:
+def begin(problem: Problem, dual: Array) -> Ascent:
     """At rest at this dual."""
     one, vector = jnp.ones((), problem.dtype), problem._dual_vector(dual)
-    smoothness = problem.num_rows if smoothness is None else smoothness
-    return Ascent(vector, dual, vector, dual, one, one * smoothness)
+    return Ascent(vector, dual, vector, dual, one, one * problem.num_rows)
 
 
 def own_curvatures(problem: Problem) -> Array:
@@ -46,15 +45,12 @@ def primal_vector(problem: Problem, vector: Array, beta: Array | None = None) ->
     )
 
 
-def step(
-    problem: Problem, state: Ascent, beta: Array | None = None, offset: Array | None = None
-) -> Ascent:
-    """`offset` holds the scores of whatever part of W these rows do not make."""
+def step(problem: Problem, state: Ascent, beta: Array | None = None) -> Ascent:
+    """A step on D_β, or without `beta` on D."""
     features, costs, own = problem.features, problem._row_costs, own_curvatures(problem)
     size = 1 / (state.smoothness * own)
     ahead = primal_vector(problem, state.ahead_vector, beta)
-    scores = features.scores(ahead)
-    slope = problem._violations(scores if offset is None else scores + offset)
+    slope = problem._violations(features.scores(ahead))
     dual = problem._row_loss.prox(state.ahead_dual + size[:, None] * slope, size)
     vector = problem._dual_vector(dual)
 

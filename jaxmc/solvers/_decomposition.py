@@ -1,4 +1,4 @@
-"""Dual ascent on a few rows at a time, so that a step reads only their rows of a Gram matrix."""
+"""Solving the dual on a working set of rows at a time."""
 
 import dataclasses
 from typing import ClassVar, NamedTuple
@@ -8,60 +8,57 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmc.problem import Problem
-from jaxmc.solvers import _ascent
+from jaxmc.solvers import _splitting
 from jaxmc.solvers._alternating import first_beta, next_beta
+from jaxmc.solvers._ascent import own_curvatures
 from jaxmc.solvers._base import DualSolver
 
-_ROWS = 256
-_INNER_STEPS = 30
+_SHARE = 0.4
+_LEAST_ROWS = 1024
+_MOST_ROWS = 4096
 
 
 class _State(NamedTuple):
-    vector: Array
     dual: Array
     beta: Array
-    smoothness: Array
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Decomposition(DualSolver):
-    """Each step climbs the dual of the rows that promise most. It suits large kernel problems
-    whose solution has few support vectors. β is updated as in `Alternating`."""
+    """Each step nearly solves the dual of the rows that promise most, on their own Gram matrix.
 
-    _check_every: ClassVar[int] = 16
-    _default_max_steps: ClassVar[int] = 20_000
+    It suits kernel problems whose support vectors are a minority. β is updated as in `Alternating`.
+    """
+
+    _check_every: ClassVar[int] = 1
+    _default_max_steps: ClassVar[int] = 1000
 
     def _init(self, problem: Problem, params: Array, dual: Array) -> _State:
-        smoothness = jnp.asarray(min(_ROWS, problem.num_rows), problem.dtype)
-        return _State(problem._dual_vector(dual), dual, first_beta(problem, params), smoothness)
+        return _State(dual, first_beta(problem, params))
 
     def _step(self, problem: Problem, state: _State) -> _State:
-        beta = next_beta(problem, state.beta, state.vector, state.dual)
-        scores = problem.features.scores(state.vector) * beta
-        rows = _most_promising(problem, state.dual, scores)
-        part, before = problem._take(rows), state.dual[rows]
-        start = _ascent.begin(part, before, state.smoothness)
-        offset = scores[rows] - part.features.scores(start.vector) * beta
-        end = jax.lax.fori_loop(
-            0, _INNER_STEPS, lambda _, ascent: _ascent.step(part, ascent, beta, offset), start
-        )
-        change = problem.features.adjoint(part._coefficients(end.dual - before), rows)
-        return _State(
-            state.vector + change, state.dual.at[rows].set(end.dual), beta, end.smoothness
-        )
+        vector = problem._dual_vector(state.dual)
+        beta = next_beta(problem, state.beta, vector, state.dual)
+        scores = problem.features.scores(vector) * beta
+        rows = _working_set(problem, state.dual, scores)
+        dual = _splitting.improve(problem._take(rows), state.dual[rows], scores[rows], beta)
+        return _State(state.dual.at[rows].set(dual), beta)
 
     def _propose(self, problem: Problem, state: _State) -> tuple[Array, Array]:
-        # Unlike the sum of all changes, this is exactly zero off the support vectors.
-        params = problem.features.combine(problem._coefficients(state.dual))
-        return params * state.beta, state.dual
+        return problem.features.combine(problem._coefficients(state.dual)) * state.beta, state.dual
 
 
-def _most_promising(problem: Problem, dual: Array, scores: Array) -> Array:
-    """The rows where a step on that row alone would gain most."""
-    own = _ascent.own_curvatures(problem)
-    point = dual + problem._violations(scores) / own[:, None]
-    gains = problem._row_costs * own * ((problem._row_loss.prox(point, 1 / own) - dual) ** 2).sum(1)
-    # Only float32 has a fast selection on CPUs.
-    shares = (gains / jnp.where(gains.any(), gains.max(), 1)).astype(jnp.float32)
-    return jax.lax.top_k(shares, min(_ROWS, problem.num_rows))[1]
+def _working_set(problem: Problem, dual: Array, scores: Array) -> Array:
+    """The rows where a step on that row alone gains most, and then those nearest to gaining."""
+    num_rows = problem.num_rows
+    size = min(max(int(_SHARE * num_rows), _LEAST_ROWS), _MOST_ROWS)
+    if num_rows <= size:
+        return jnp.arange(num_rows)
+    own, violations = own_curvatures(problem), problem._violations(scores)
+    moves = problem._row_loss.prox(dual + violations / own[:, None], 1 / own) - dual
+    gains = problem._row_costs * own * (moves**2).sum(1)
+    # At the start all gains are equal, and the first rows might all be of one class.
+    gains *= 2 + jnp.cos(jnp.arange(num_rows, dtype=problem.dtype) ** 1.5) / 100
+    distances = jnp.where(problem._row_costs > 0, abs(violations).min(1), jnp.inf)
+    return jnp.sort(jnp.argsort(jnp.where(gains > 0, -gains, distances))[:size])

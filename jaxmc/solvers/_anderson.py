@@ -1,0 +1,79 @@
+"""Anderson's acceleration of an averaged fixed-point iteration, z ← z + residual(z)."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmc._rounding import matmul
+from jaxmc.solvers._base import select
+from jaxmc.solvers._hessian import cholesky, factor_solve
+
+_MEMORY = 10
+_DAMPING = 1e-6
+# An extrapolated point is dropped if its squared residual is this many times the least so far.
+_SETBACK = 4.0
+
+
+class _State(NamedTuple):
+    trial: Array
+    image: Array
+    """z + residual(z) at the last accepted z."""
+    residual: Array
+    image_changes: Array
+    residual_changes: Array
+    known: Array
+    """The accepted points since the history was last dropped."""
+    size: Array
+    least: Array
+    goal: Array
+    steps: Array
+
+
+def fixed_point(
+    residual_at: Callable[[Array], Array],
+    start: Array,
+    scales: Array,
+    shrink: float,
+    max_steps: int,
+) -> Array:
+    """Iterates until the norm of `scales * residual` has fallen by the factor `shrink`."""
+
+    def step(s: _State) -> _State:
+        move = residual_at(s.trial)
+        image, residual = s.trial + move, (scales * move).ravel()
+        size, slot = (residual**2).sum(), s.steps % _MEMORY
+        accepted = (s.known < 2) | (size <= _SETBACK * s.least)
+        image_changes = s.image_changes.at[slot].set((image - s.image).ravel())
+        residual_changes = s.residual_changes.at[slot].set(residual - s.residual)
+        known = jnp.where(accepted, s.known + 1, 0)
+        used = (slot - jnp.arange(_MEMORY)) % _MEMORY < known - 1
+
+        # Damping by the residual keeps the weights small where the residual barely changes.
+        products = jnp.where(used & used[:, None], matmul(residual_changes, residual_changes.T), 0)
+        ridge = _DAMPING * (jnp.diagonal(products) + size) + jnp.finfo(size.dtype).tiny
+        targets = jnp.where(used, matmul(residual_changes, residual), 0)
+        weights = jnp.nan_to_num(factor_solve(cholesky(products + jnp.diag(ridge)), targets))
+        image, residual, size = select(
+            accepted, (image, residual, size), (s.image, s.residual, s.size)
+        )
+        return _State(
+            image - matmul(weights, image_changes).reshape(image.shape),
+            image,
+            residual,
+            image_changes,
+            residual_changes,
+            known,
+            size,
+            jnp.minimum(s.least, size),
+            jnp.where(s.steps == 0, shrink**2 * size, s.goal),
+            s.steps + 1,
+        )
+
+    history, zero = jnp.zeros((_MEMORY, start.size), start.dtype), jnp.zeros((), start.dtype)
+    count, unknown = jnp.array(0), zero + jnp.inf
+    first = _State(start, start, history[0], history, history, count, unknown, unknown, zero, count)
+    end = jax.lax.while_loop(lambda s: (s.size > s.goal) & (s.steps < max_steps), step, first)
+    return end.image
