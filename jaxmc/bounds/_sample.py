@@ -1,0 +1,135 @@
+"""All that the risk bounds read from the data, in one compiled function."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmc import _inputs
+from jaxmc._regularizers import BlockNorm
+from jaxmc._rounding import gamma
+from jaxmc.bounds import _spectrum
+from jaxmc.bounds._conditions import need, on_host
+from jaxmc.features._base import Features
+from jaxmc.losses._base import among_rivals, relative_scores
+from jaxmc.problem import Problem
+
+# Gaussian vectors are drawn this many numbers at a time. A Gram matrix that is not stored is
+# computed once for each batch, so a batch has at least `_MIN_COLUMNS` vectors.
+_BATCH_ENTRIES = 2**21
+_MIN_COLUMNS = 128
+
+
+class Draws(NamedTuple):
+    """Draws of ‖(√(g_jᵀKg_j))_j‖_{p*}, whose expectation is N·G for a radius of 1."""
+
+    mean: Any
+    rounding: Any
+    """The mean in exact arithmetic is at most this much larger."""
+    largest_eigenvalue: Any
+    """A bound on that of K."""
+    number: Any
+
+
+class Sample(NamedTuple):
+    """A data set and a model on it. Concrete values are NumPy's, in float64."""
+
+    num_rows: int
+    num_classes: int
+    unweighted: Any
+    dual_order: Any
+    trace: Any
+    """A bound on tr K."""
+    norm: Any
+    """A bound on ‖W‖_{2,p}."""
+    margins: Any
+    """For each row, a lower bound on the label's lead over its best rival, under W/`norm`."""
+    draws: Any
+    """`Draws`, if there was a key."""
+
+
+def read(problem: Problem, params: Any, key: Array | None = None, draws: int = 1) -> Sample:
+    """The sample, with `draws` draws if there is a key."""
+    if not _inputs.is_integer(draws) or not 1 <= draws < 2**31:
+        raise ValueError(f"draws must be a positive integer, and not traced, but got {draws!r}")
+    unweighted = (on_host(problem.weights) == 1).all()
+    need(
+        unweighted,
+        "the Gaussian-complexity bounds need all weights to be 1: they take each row for one "
+        "independent draw from the distribution whose error they bound",
+    )
+    order = _inputs.as_numbers(problem.norm_order, "norm_order").astype(problem.dtype)
+    # The loss, lam and costs are left out, so that they cause no new compilation.
+    found = _read(problem.features, problem.labels, problem.mask, order, params, key, int(draws))
+    found = jax.tree.map(lambda v: v if _inputs.is_traced(v) else v.astype(float), on_host(found))
+    return Sample(problem.num_rows, problem.num_classes, unweighted, *found)
+
+
+def as_key(key: Any) -> Any:
+    """Checks that this is one PRNG key, typed or raw."""
+    if isinstance(key, Array | np.ndarray):
+        typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+        if key.ndim == 0 if typed else (key.ndim == 1 and key.dtype == np.uint32):
+            return key
+    raise ValueError(f"key must be one PRNG key, such as jax.random.key(0), but got {key!r}")
+
+
+@functools.partial(jax.jit, static_argnames="draws")
+def _read(
+    features: Features,
+    labels: Array,
+    mask: Array | None,
+    order: Array,
+    params: Array,
+    key: Array | None,
+    draws: int,
+) -> tuple[Any, ...]:
+    regularizer, dtype, num_classes = BlockNorm(order), features.dtype, params.shape[1]
+    scores = features.bounded_scores(params)
+    lengths, errors = features.bounded_lengths(params, scores)
+    norm = (1 + gamma(num_classes + 20, dtype)) * regularizer.norm(lengths + errors)
+    leads = -among_rivals(relative_scores(scores.value, labels), labels, mask, -jnp.inf).max(-1)
+    margins = (leads - 2 * scores.error - gamma(8, dtype) * scores.size) / norm
+    drawn = None if key is None else _draw(features, regularizer, num_classes, key, draws)
+    return regularizer.dual_order, _spectrum.trace(features), norm, margins, drawn
+
+
+def _split(count: int, most: int) -> tuple[int, int]:
+    """The number and the size of the fewest equal parts that cover `count`."""
+    parts = -(-count // max(most, 1))
+    return parts, -(-count // parts)
+
+
+def _draw(
+    features: Features, regularizer: BlockNorm, num_classes: int, key: Array, draws: int
+) -> Draws:
+    num_rows, dtype = len(features.norms), features.dtype
+    columns = max(_BATCH_ENTRIES // (num_rows + features.width), _MIN_COLUMNS)
+    groups, group_size = _split(draws, columns // num_classes)
+    parts, part_size = _split(num_classes, columns)
+
+    def gaussian(draw: Array, label: Array) -> Array:
+        # A key for each vector makes the result the same for any batches, and so any storage.
+        own = jax.random.fold_in(jax.random.fold_in(key, draw), label)
+        return jax.random.normal(own, (num_rows,), dtype)
+
+    def add_group(group: Array, totals: Array) -> Array:
+        members = group * group_size + jnp.arange(group_size)
+
+        def of_part(classes: Array) -> Array:
+            pairs = jnp.repeat(members, part_size), jnp.tile(classes, group_size)
+            params, error = features.bounded_combine(jax.vmap(gaussian, out_axes=1)(*pairs))
+            lengths, errors = features.bounded_lengths(params)
+            return jnp.stack([lengths, errors + error]).reshape(2, group_size, part_size)
+
+        found = jax.lax.map(of_part, jnp.arange(parts * part_size).reshape(parts, part_size))
+        found = jnp.moveaxis(found, 0, 2).reshape(2, group_size, -1)[..., :num_classes]
+        norms = jnp.where(jnp.isnan(found).any(-1), jnp.nan, regularizer.dual_norm(found))
+        return totals + jnp.where(members < draws, norms, 0).sum(-1)
+
+    mean, error = jax.lax.fori_loop(0, groups, add_group, jnp.zeros(2, dtype)) / draws
+    rounding = error + gamma(num_classes + group_size + groups + 24, dtype) * (mean + error)
+    return Draws(mean, rounding, _spectrum.largest_eigenvalue(features), draws)

@@ -1,0 +1,51 @@
+"""Upper bounds on the trace and the largest eigenvalue of the Gram matrix K, rounding included."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmc._rounding import gamma, norm, underflow
+from jaxmc.features._base import Features
+from jaxmc.features._gram import Gram, in_blocks
+
+
+def trace(features: Features) -> Array:
+    """A bound on tr K."""
+    norms = features.norms
+    widen = 1 + features.norm_error + gamma(len(norms) + 4, features.dtype)
+    return widen * ((norms * norms).sum() + underflow(len(norms), features.dtype))
+
+
+def largest_eigenvalue(features: Features) -> Array:
+    """The least of the trace, the Frobenius norm and the largest absolute row sum.
+
+    For narrow explicit features these are taken of XᵀX, which has the same non-zero eigenvalues.
+    """
+    num_rows, width, dtype = len(features.norms), features.width, features.dtype
+
+    def sizes(rows: Array) -> tuple[Array, Array]:
+        return norm(rows, 1), jnp.abs(rows).sum(1)
+
+    def of_kernel(rows: Array) -> tuple[Array, Array]:
+        return sizes(features.gram(rows, jnp.arange(num_rows)))
+
+    def of_rows(rows: Array) -> tuple[Array, Array]:
+        return sizes(features.scores(features.adjoint(jnp.eye(len(rows), dtype=dtype), rows)).T)
+
+    def of_columns(columns: Array) -> tuple[Array, Array]:
+        units = jax.nn.one_hot(columns, width, dtype=dtype).T
+        return sizes(features.combine(features.scores(features.lift(units))).T)
+
+    if isinstance(features, Gram):
+        lengths, sums = features._in_blocks(of_kernel)
+    elif features.implicit or num_rows <= width:
+        lengths, sums = in_blocks(of_rows, num_rows, num_rows + width)
+    else:
+        lengths, sums = in_blocks(of_columns, width, num_rows + width)
+
+    # An entry is off by a multiple of √(K_ii·K_jj), so the matrix by that multiple of the trace.
+    total, rounding = trace(features), gamma(2 * (num_rows + width) + 8, dtype)
+    error = features.norm_error + (0 if isinstance(features, Gram) else rounding)
+    return jnp.minimum(
+        total, (1 + rounding) * jnp.minimum(norm(lengths), sums.max()) + error * total
+    )
