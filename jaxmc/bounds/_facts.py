@@ -1,0 +1,133 @@
+"""What Zhang's inequalities read from a solution and from a leave-one-out result."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmc import _inputs
+from jaxmc._certificate import bounded_violations, certify
+from jaxmc.bounds._conditions import need, on_host, or_infinite
+from jaxmc.loo import LeaveOneOut
+from jaxmc.problem import Problem
+from jaxmc.solvers import Solution
+from jaxmc.solvers._loop import starting_point
+
+
+class Facts(NamedTuple):
+    """What the theorems need of a problem and parameters. What cannot be proved is +inf."""
+
+    objective: Any
+    """A bound on n·P/S."""
+    kappa: Any
+    factor: Any
+    """max(1 + κ, 2κ)."""
+    removed: Any
+    """‖φ(x_k) ⊗ α_k‖_{2,p*}/(p - 1)."""
+    inexactness: Any
+    """‖W^k - W‖_{2,p} exceeds `removed` by at most this."""
+    hinge: Any
+    """A bound on the mean of H(W)."""
+    log_candidates: Any
+    """The mean of ln|GEN|."""
+    squared_reach: Any
+    """M²."""
+    separator: Any
+    """‖U‖² for the parameters rescaled to a least margin of 1; inf if they do not separate."""
+    hard_margin: Any
+    """Whether the weights are all 1 and lam·n <= M²."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fit:
+    """The arguments of a theorem. What several theorems read from them is computed once."""
+
+    problem: Problem
+    solution: Solution
+    loo: LeaveOneOut | None
+
+    def need_strong_convexity(self) -> None:
+        need(
+            on_host(self.problem.norm_order) > 1,
+            "Zhang's bounds need norm_order > 1: at 1 the regulariser is not strongly convex, so "
+            "a solution need not be unique, or stable when a row is left out. Use norm_order 1.01",
+        )
+
+    @functools.cached_property
+    def facts(self) -> Facts:
+        self.need_strong_convexity()
+        return on_host(_facts(self.problem, *starting_point(self.problem, self.solution)))
+
+    def measured(self, name: str) -> dict[str, Any]:
+        """The fields of `Bound` for the mean held-out "hinge" or "loss", if they are known."""
+        if name not in self._means:
+            return {}
+        estimate, low, high = self._means[name]
+        return {"measured": estimate, "measured_interval": (low, high)}
+
+    @functools.cached_property
+    def _means(self) -> dict[str, Any]:
+        """A mean can only be measured from each row exactly once."""
+        loo, num_rows = self.loo, self.problem.num_rows
+        if loo is None or len(loo.rows) != num_rows:
+            return {}
+        if not _inputs.is_traced(loo.rows) and len(np.unique(loo.rows)) != num_rows:
+            return {}
+        return on_host(_held_out_means(self.problem, loo))
+
+
+@jax.jit
+def _facts(problem: Problem, params: Array, dual: Array) -> Facts:
+    # The solution may be that of another lam or other weights, so it is certified afresh.
+    found = certify(problem, params, dual)
+    features, regularizer, weights = problem.features, problem._regularizer, problem.weights
+    modulus, reach, total = regularizer.modulus, problem._reach, weights.sum()
+    kappa = (problem._row_costs * reach**2).max() / modulus
+    widen = 1 + features.norm_error
+    radius = jnp.sqrt(2 * found.gap(problem) / problem.lam / modulus)
+
+    scores = features.bounded_scores(found.params)
+    violations, error = bounded_violations(problem, scores)
+    lengths, length_errors = features.bounded_lengths(found.params, scores)
+    norm = regularizer.norm(lengths + length_errors)
+    raised = violations + error[:, None]
+    value = problem._objective(problem._row_loss.value(raised), norm**2 / 2)
+    worst = raised.max(-1)
+    margin = jnp.minimum(1 - worst.max(), jnp.finfo(problem.dtype).max)
+    candidates = (violations > -jnp.inf).sum(-1, dtype=problem.dtype) + 1
+    bounds = {
+        "objective": problem.num_rows * value / total,
+        "kappa": widen * kappa,
+        "factor": widen * jnp.maximum(1 + kappa, 2 * kappa),
+        "removed": widen * problem._dual_lengths(found.dual) / modulus,
+        # docs/bounds.md derives these multiples.
+        "inexactness": (2 if problem._euclidean else 1 + 1.5**0.5) * radius,
+        "hinge": (weights * jnp.maximum(worst + reach * radius, 0)).sum() / total,
+        "log_candidates": (weights * jnp.log(candidates)).sum() / total,
+        "squared_reach": widen * reach.max() ** 2,
+        "separator": jnp.where(margin > 0, (norm / margin) ** 2, jnp.inf),
+    }
+    proved = found.convex & (modulus > 0)
+    return Facts(
+        **{name: or_infinite(bound, proved) for name, bound in bounds.items()},
+        hard_margin=(weights == 1).all() & (kappa >= 1),
+    )
+
+
+@jax.jit
+def _held_out_means(problem: Problem, loo: LeaveOneOut) -> dict[str, tuple[Array, ...]]:
+    """The estimate, and the least and greatest possible value, of the means of H and of L."""
+    order = jnp.argsort(loo.rows)
+    worst = problem._violations(loo.scores[order]).max(-1)
+    error, loss, loss_error = loo.score_error[order], loo.loss[order], loo.loss_error[order]
+
+    def means(values: Array, error: Array) -> tuple[Array, ...]:
+        error = jnp.where((problem.weights > 0) & (values > -jnp.inf), error, 0)
+        cases = jnp.maximum(jnp.stack([values, values - error, values + error]), 0)
+        return tuple(jnp.average(cases, 1, problem.weights))
+
+    return {"hinge": means(worst, error), "loss": means(loss, loss_error)}
