@@ -53,8 +53,11 @@ class Sample(NamedTuple):
 
 def read(problem: Problem, params: Any, key: Array | None = None, draws: int = 1) -> Sample:
     """The sample, with `draws` draws if there is a key."""
-    if not _inputs.is_integer(draws) or not 1 <= draws < 2**31:
-        raise ValueError(f"draws must be a positive integer, and not traced, but got {draws!r}")
+    most = 2**30 // problem.num_classes  # Each vector's index must fit 32 bits.
+    if not _inputs.is_integer(draws) or not 1 <= draws <= most:
+        raise ValueError(
+            f"draws must be an integer from 1 to {most}, and not traced, but got {draws!r}"
+        )
     unweighted = (on_host(problem.weights) == 1).all()
     need(
         unweighted,
@@ -111,17 +114,18 @@ def _draw(
     groups, group_size = _split(draws, columns // num_classes)
     parts, part_size = _split(num_classes, columns)
 
-    def gaussian(draw: Array, label: Array) -> Array:
+    def gaussian(index: Array) -> Array:
         # A key for each vector makes the result the same for any batches, and so any storage.
-        own = jax.random.fold_in(jax.random.fold_in(key, draw), label)
-        return jax.random.normal(own, (num_rows,), dtype)
+        return jax.random.normal(jax.random.fold_in(key, index), (num_rows,), dtype)
 
     def add_group(group: Array, totals: Array) -> Array:
         members = group * group_size + jnp.arange(group_size)
 
         def of_part(classes: Array) -> Array:
-            pairs = jnp.repeat(members, part_size), jnp.tile(classes, group_size)
-            params, error = features.bounded_combine(jax.vmap(gaussian, out_axes=1)(*pairs))
+            indices = (members[:, None] * num_classes + classes).ravel()
+            # Without the barrier, the generator is compiled into each use of its numbers.
+            vectors = jax.lax.optimization_barrier(jax.vmap(gaussian, out_axes=1)(indices))
+            params, error = features.bounded_combine(vectors)
             lengths, errors = features.bounded_lengths(params)
             return jnp.stack([lengths, errors + error]).reshape(2, group_size, part_size)
 
