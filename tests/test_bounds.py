@@ -1,14 +1,21 @@
 """Zhang's inequalities on seeded random problems, with brute force for the left sides."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
-from reference import ACCURACY, LOSSES, MAIN, brute_force, make_case
+from reference import ACCURACY, LOSSES, MAIN, brute_force, gram, make_case, mixed_norm
 
 import jaxmc
 from jaxmc import bounds
+from jaxmc.kernels import RBF
 
 HINGES = ("sum_hinge", "max_hinge")
+# cvxpy's parameters are this close to the optimum when it needs power or exponential cones.
+CONIC_ACCURACY = 1e-4
+# For the cases that run no solver of jaxmc's, whose time is that of the brute force.
+SMALL = (12, 4, 4)
 
 
 def random_cases(loss, count=6):
@@ -22,7 +29,9 @@ def mean(case, values):
 
 
 def kappas(case):
-    return case.C * case.weights * 2 * np.sum(case.x**2, 1)
+    modulus = case.norm_order - 1
+    reach = 2 ** (modulus / case.norm_order) * np.linalg.norm(case.phi, axis=1)
+    return case.C * case.weights * reach**2 / modulus
 
 
 def orthonormal(loss, C):
@@ -218,3 +227,115 @@ def test_bounds_can_be_traced(loss):
     assert eager
     for name, bound in traced.items():
         assert bound.value == pytest.approx(eager[name].value if name in eager else np.inf)
+
+
+def cvxpy_dual(case):
+    """The optimal dual of a non-smooth loss; a smooth one's is read from the parameters."""
+    import cvxpy as cp
+
+    if case.loss.smooth:
+        return np.zeros(case.one_hot.shape)
+    dual = cp.Variable(case.one_hot.shape, nonneg=True)
+    total, costs = cp.sum(dual, axis=1, keepdims=True), case.C * case.weights[:, None]
+    shares = np.full(dual.shape, 1 / case.num_classes) if case.centered else case.one_hot
+    vector = (costs * case.phi).T @ (cp.multiply(shares, total) - dual)
+    lengths, order = cp.Variable(case.num_classes), case.norm_order / (case.norm_order - 1)
+    gain = cp.sum(cp.multiply(costs * case.margins, dual)) - cp.pnorm(lengths, order) ** 2 / 2
+    constraints = [cp.norm(vector, axis=0) <= lengths, cp.multiply(~case.rivals, dual) == 0]
+    match case.loss.name:
+        case "max_hinge":
+            constraints.append(total <= 1)
+        case "lq_hinge":
+            constraints += [cp.pnorm(a, case.loss.order / (case.loss.order - 1)) <= 1 for a in dual]
+        case "lee_lin_wahba":
+            constraints.append(dual <= case.costs)
+    cp.Problem(cp.Maximize(gain), constraints).solve(cp.CLARABEL)
+    return dual.value
+
+
+def as_solution(case, weights, dual):
+    """Explicit weights as a `Solution`, whose claims of a zero objective and gap are false."""
+    params = weights if case.kernel is None else np.linalg.lstsq(case.phi.T, weights)[0]
+    return jaxmc.Solution(params, dual, 0.0, 0.0, 0.0, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("loss", "orders", "kernel", "names"),
+    [
+        ("max_hinge", (1.5, 1.1), None, {"loo_hinge_loss", "loo_max_hinge_loss"}),
+        ("large_margin", (1.5,), RBF(0.5), {"loo_max_ent_loss"}),
+        ("lq_hinge", (1.5,), None, {"loo_hinge_loss"}),
+        ("lee_lin_wahba", (2,), None, set()),
+        ("composite", (2,), None, set()),
+    ],
+)
+def test_block_norms_kernels_and_further_losses(loss, orders, kernel, names):
+    for seed, order in enumerate(orders):
+        case = make_case(
+            loss, [1.0, 0.05][seed], seed, shape=SMALL, norm_order=order, kernel=kernel
+        )
+        case = case.but(cost=None)
+        problem, (full, removed, scores) = case.problem(), brute_force(case)
+        distance, dual = mixed_norm(removed - full, order), cvxpy_dual(case)
+        exact = as_solution(case, full, dual)
+        assert bounds.loo_distance(problem, exact).terms["inexactness"] < 0.01
+        for shrink, dual_shrink in [(1, 1), (0.9, 1), (1, 0), (0, 0), (-2, 0.5)]:
+            solution = as_solution(case, shrink * full, dual_shrink * dual)
+            assert np.all(distance <= bounds.loo_distance(problem, solution).value + CONIC_ACCURACY)
+            found = bounds.applicable(problem, solution)
+            assert set(found) == names
+            for bound in found.values():
+                left = case.losses(scores) if case.loss.smooth else case.hinges(scores)
+                assert mean(case, left) <= bound.value
+                assert mean(case, case.predictions(scores) != case.y) <= bound.error_bound
+
+        found, kappa = bounds.applicable(problem, exact), kappas(case).max()
+        q = len(case.y) * case.primal(full) / case.weights.sum()
+        right = {
+            "loo_hinge_loss": max(1 + kappa, 2 * kappa) * q,
+            "loo_max_ent_loss": q - kappa * np.expm1(-getattr(case.loss, "scale", 1) * q),
+        }
+        for name in names & set(right):
+            assert found[name].value == pytest.approx(right[name])
+
+
+def test_lemma_a1_needs_the_modulus():
+    case = make_case("max_hinge", 0.05, 6, shape=SMALL, norm_order=1.1).but(cost=None)
+    (full, removed, _), dual = brute_force(case), cvxpy_dual(case)
+    alpha = case.C * case.weights[:, None] * (case.one_hot * dual.sum(1, keepdims=True) - dual)
+    without_modulus = np.linalg.norm(case.x, axis=1) * np.linalg.norm(alpha, 11, axis=1)
+    lemma = bounds.loo_distance(case.problem(), as_solution(case, full, dual)).terms["subgradient"]
+    np.testing.assert_allclose(lemma, without_modulus / 0.1, atol=1e-6)
+    assert np.any(mixed_norm(removed - full, 1.1) > 1.5 * without_modulus + CONIC_ACCURACY)
+
+
+def test_corollary_2_1_measures_a_separator_through_the_kernel():
+    case = make_case("max_hinge", 10.0, plain=True, kernel=RBF(0.5))
+    matrix = gram(case.kernel, case.x, case.x)
+    separator = np.linalg.solve(matrix, case.one_hot)
+    solution = as_solution(case, np.zeros((30, 4)), np.zeros((30, 4)))
+    bound = bounds.loo_separable_hinge_loss(case.problem(), solution, separator=3 * separator)
+    assert bound.value == pytest.approx(2 * np.trace(separator.T @ matrix @ separator) / 30)
+    with pytest.raises(ValueError, match="separator must have the shape"):
+        bounds.loo_separable_hinge_loss(case.problem(), solution, separator=np.ones((4, 4)))
+    with pytest.raises(ValueError, match="norm_order of 2"):
+        bounds.loo_separable_hinge_loss(case.but(norm_order=1.5).problem(), solution)
+
+
+@pytest.mark.parametrize("loss", ["max_hinge", jaxmc.MaxEnt(2.0, 1.0)])
+def test_norm_order_1_is_refused(loss):
+    case = make_case(loss, norm_order=1.0).but(cost=None)
+    solution = as_solution(case, np.ones((4, 4)), np.zeros((30, 4)))
+    assert bounds.applicable(case.problem(), solution) == {}
+    with pytest.raises(ValueError, match="not strongly convex"):
+        bounds.loo_distance(case.problem(), solution)
+
+
+def test_what_is_not_a_number_is_vacuous():
+    case = make_case("max_hinge", shape=SMALL, norm_order=1.5).but(cost=None)
+    problem, solution = case.problem(), as_solution(case, np.ones((4, 4)), np.zeros((12, 4)))
+    for found in (
+        bounds.applicable(problem, dataclasses.replace(solution, params=np.full((4, 4), np.nan))),
+        bounds.applicable(case.but(weights=np.zeros(12)).problem(), solution),
+    ):
+        assert [bound.vacuous for bound in found.values()] == [True, True]
