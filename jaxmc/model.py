@@ -10,6 +10,8 @@ import scipy.sparse
 
 from jaxmc._inputs import as_floats, as_numbers, is_traced, require
 from jaxmc._rounding import matmul
+from jaxmc._support import Support, find_support, kernel_scores
+from jaxmc.features._gram import Gram
 from jaxmc.losses import Loss, MaxEnt
 from jaxmc.problem import Problem
 from jaxmc.solvers import Solution
@@ -60,15 +62,17 @@ class Scaling:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
-    """A fitted linear model, as a pytree.
+    """A fitted model, as a pytree.
 
     Attributes:
-        params: (d, c); with an intercept, its last row is the constant feature's.
+        params: (d, c); with an intercept, its last row is the constant feature's. For a kernel,
+            (s, c): the coefficients of the support vectors.
         loss: the loss that was minimised.
         cost_sensitive: whether costs other than 1 may have shaped the fit.
         scaling: applied to inputs before `params`, or None.
         labels: the user's label of each class, or None.
         index_base: the LIBSVM index of the first feature, or None.
+        support: the kernel and its support vectors; None for a linear model.
     """
 
     params: jax.Array | np.ndarray
@@ -77,10 +81,13 @@ class Model:
     scaling: Scaling | None = None
     labels: tuple[Label, ...] | None = _static(None)
     index_base: int | None = _static(None)
+    support: Support | None = None
 
 
 def make_model(problem: Problem, solution: Solution) -> Model:
     """Keeps what `scores`, `predict` and `probabilities` need from a fit.
+
+    Of a kernel problem that is the support vectors, or all rows if the solution is traced.
 
     >>> import jaxmc
     >>> problem = jaxmc.make_problem([[1, 0], [0, 1]], [0, 1], loss=jaxmc.MaxEnt(), C=1.0)
@@ -96,7 +103,10 @@ def make_model(problem: Problem, solution: Solution) -> Model:
         )
     if not is_traced(params) and not np.isfinite(np.asarray(params)).all():
         raise ValueError("solution.params is not finite; solution.status says why.")
-    return Model(params, problem.loss, _is_cost_sensitive(problem))
+    support = None
+    if isinstance(problem.features, Gram):
+        support, params = find_support(problem.features, params)
+    return Model(params, problem.loss, _is_cost_sensitive(problem), support=support)
 
 
 def _is_cost_sensitive(problem: Problem) -> bool:
@@ -119,7 +129,8 @@ def scores(model: Model, x: Any) -> jax.Array:
 
     Args:
         model: from `make_model` or `load`.
-        x: (n, d) raw features, dense or SciPy sparse, or one row of shape (d,).
+        x: (n, d) raw features, dense or SciPy sparse, or one row of shape (d,). For a precomputed
+            kernel, each row holds the kernel's values against all training rows.
 
     Returns:
         (n, c), or (c,) for one row.
@@ -130,25 +141,39 @@ def scores(model: Model, x: Any) -> jax.Array:
         return scores(model, x.reshape(1, -1))[0]
     if x.ndim != 2:
         raise ValueError(f"x must have shape (rows, features), but has shape {x.shape}.")
-    width = len(model.params if model.scaling is None else model.scaling.shift)
-    if x.shape[1] != width:
-        raise ValueError(f"x has {x.shape[1]} features, but the model was fitted on {width}.")
+    _require_width(model, x.shape[1])
     if not sparse:
         return _dense_scores(model, x)
     x = scipy.sparse.csr_array(x)
     if (bad := np.flatnonzero(~np.isfinite(x.data))).size:
         row = np.searchsorted(x.indptr, bad[0], side="right") - 1
         raise ValueError(f"x must be finite, but row {row} has {x.data[bad[0]]}.")
-    step = max(1, _BLOCK_ENTRIES // width)
+    step = max(1, _BLOCK_ENTRIES // x.shape[1])
     blocks = (x[start : start + step].toarray() for start in range(0, max(x.shape[0], 1), step))
     return jnp.concatenate([_dense_scores(model, block) for block in blocks])
+
+
+def _require_width(model: Model, found: int) -> None:
+    support = model.support
+    width = len(model.params) if support is None else support.width
+    if model.scaling is not None:
+        width = len(model.scaling.shift)
+    if found == width:
+        return
+    if support is not None and support.vectors is None:
+        raise ValueError(
+            f"x has {found} columns, but a precomputed kernel needs its values against all "
+            f"{width} training rows."
+        )
+    raise ValueError(f"x has {found} features, but the model was fitted on {width}.")
 
 
 def _dense_scores(model: Model, x: Any) -> jax.Array:
     params = jnp.asarray(model.params)
     if model.scaling is not None:
         x = model.scaling(x if is_traced(x) else as_floats(x, "x", np.float64))
-    return matmul(jnp.asarray(as_floats(x, "x", params.dtype)), params)
+    x = jnp.asarray(as_floats(x, "x", params.dtype))
+    return matmul(x, params) if model.support is None else kernel_scores(model.support, params, x)
 
 
 def predict(model: Model, x: Any, mask: Any = None) -> jax.Array:

@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxmc import losses
+from jaxmc._support import Support
+from jaxmc.data import model_parts
 from jaxmc.data.atomic import atomic_write
+from jaxmc.kernels import Precomputed
 from jaxmc.model import Model, Scaling
 
 _FORMAT = "jaxmc.model"
@@ -30,17 +32,18 @@ _DAMAGE = (
 
 
 def save(model: Model, path: str | os.PathLike[str]) -> None:
-    """Writes `model` to exactly `path`. A file already there is replaced only by a complete one."""
-    loss, scaling = model.loss, model.scaling
-    if losses._BY_NAME.get(loss.name) is not type(loss):
-        raise ValueError(f"Only jaxmc's own losses can be saved, not {type(loss).__name__}.")
+    """Writes `model` to exactly `path`. A file already there is replaced only by a complete one.
+
+    Raises:
+        ValueError: before anything is written, if the model's kernel is a user's function.
+    """
+    scaling, support = model.scaling, model.support
     _check(model)
-    parameters = {name: float(value) for name, value in vars(loss).items()}
     header = {
         "format": _FORMAT,
         "format_version": _FORMAT_VERSION,
-        "kind": "linear",
-        "loss": {"name": loss.name, "parameters": parameters},
+        "kind": "linear" if support is None else "kernel",
+        "loss": model_parts.describe_loss(model.loss),
         "cost_sensitive": model.cost_sensitive,
         "scaling": scaling and {"unit_norm": scaling.unit_norm, "intercept": scaling.intercept},
         "labels": model.labels,
@@ -49,6 +52,11 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     arrays: dict[str, Any] = {"params": model.params}
     if scaling is not None:
         arrays |= {"shift": scaling.shift, "divisor": scaling.divisor}
+    if support is not None:
+        header |= {"kernel": model_parts.describe_kernel(support.kernel), "width": support.width}
+        arrays["support_indices"] = support.indices
+        if support.vectors is not None:
+            arrays["support_vectors"] = support.vectors
     # `default` turns NumPy scalars among the labels into Python's.
     text = json.dumps(header, allow_nan=False, default=lambda scalar: scalar.item())
     with atomic_write(Path(path)) as file:
@@ -67,15 +75,15 @@ def load(path: str | os.PathLike[str]) -> Model:
         version, kind = header["format_version"], header.get("kind")
         if version > _FORMAT_VERSION:
             newer = f"has format {version}, and this jaxmc reads up to {_FORMAT_VERSION}"
-        elif kind != "linear":
+        elif kind not in ("linear", "kernel"):
             newer = f"holds a model of kind {kind!r}, which this jaxmc does not know"
-        elif (loss := header["loss"]["name"]) not in losses._BY_NAME:
-            newer = f"uses the loss {loss!r}, which this jaxmc does not know"
         else:
             return _build(header, arrays)
+    except model_parts.UnknownPartError as error:
+        newer = f"{error}, which this jaxmc does not know"
     except KeyError as error:
         raise ValueError(f"{path} is damaged: {error} is missing.") from None
-    except (TypeError, ValueError) as error:
+    except (OverflowError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
     raise ValueError(f"{path} {newer}. Upgrade jaxmc to read it.")
 
@@ -104,18 +112,24 @@ def _parse_header(archive: Mapping[str, np.ndarray]) -> dict[str, Any] | None:
 
 
 def _build(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Model:
-    loss, scaling, labels = header["loss"], header["scaling"], header["labels"]
+    loss = model_parts.build_loss(header["loss"])
+    scaling, labels, support = header["scaling"], header["labels"], None
+    if header["kind"] == "kernel":
+        kernel = model_parts.build_kernel(header["kernel"])
+        vectors = None if isinstance(kernel._base, Precomputed) else arrays["support_vectors"]
+        support = Support(kernel, arrays["support_indices"], vectors, header["width"])
     if scaling is not None:
         scaling = Scaling(
             arrays["shift"], arrays["divisor"], scaling["unit_norm"], scaling["intercept"]
         )
     model = Model(
         params=arrays["params"],
-        loss=losses._BY_NAME[loss["name"]](**loss["parameters"]),
+        loss=loss,
         cost_sensitive=header["cost_sensitive"],
         scaling=scaling,
         labels=None if labels is None else tuple(labels),
         index_base=header["index_base"],
+        support=support,
     )
     _check(model)
     return model
@@ -129,9 +143,29 @@ def _check(model: Model) -> None:
         )
     if model.labels is not None and len(model.labels) != params.shape[1]:
         raise ValueError(f"there are {len(model.labels)} labels for {params.shape[1]} classes.")
+    if model.support is not None:
+        _check_support(model.support, params)
     if scaling is not None:
-        shape = (len(params) - scaling.intercept,)
+        width = len(params) if model.support is None else model.support.width
+        shape = (width - scaling.intercept,)
         if not np.shape(scaling.shift) == np.shape(scaling.divisor) == shape:
-            raise ValueError(f"shift and divisor must have shape {shape}, to match params.")
+            raise ValueError(f"shift and divisor must have shape {shape}, to match the model.")
         if not np.isfinite([scaling.shift, scaling.divisor]).all() or not np.all(scaling.divisor):
             raise ValueError("shift and divisor must be finite, and divisor non-zero.")
+
+
+def _check_support(support: Support, params: np.ndarray) -> None:
+    indices, count, width = np.asarray(support.indices), len(params), support.width
+    if type(width) is not int or width < 1:
+        raise ValueError(f"width must be a positive integer, got {width!r}.")
+    if indices.shape != (count,) or indices.dtype.kind not in "iu" or (indices < 0).any():
+        raise ValueError(f"support_indices must be {count} integers from 0, to match params.")
+    if support.vectors is None:
+        if (indices >= width).any():
+            raise ValueError(f"support_indices has {indices.max()}, and the width is {width}.")
+        return
+    vectors = np.asarray(support.vectors)
+    if vectors.shape != (count, width):
+        raise ValueError(f"support_vectors must have shape {count, width}, got {vectors.shape}.")
+    if vectors.dtype.kind != "f" or not np.isfinite(vectors).all():
+        raise ValueError("support_vectors must be finite floating-point numbers.")
