@@ -1,12 +1,17 @@
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
+import scipy.special
+from sklearn.metrics import pairwise
 
 import jaxmc
+from jaxmc import kernels
+from jaxmc._support import Support
 from jaxmc.model import Model, Scaling
 
 PARAMS = np.array([[1.0, 0.0, -1.0], [0.0, 2.0, 1.0]])
@@ -149,3 +154,77 @@ def test_make_model_traces_and_refuses_an_unusable_solution():
         jaxmc.make_model(jaxmc.make_problem(X, np.arange(3), loss=jaxmc.MaxEnt(), C=1.0), solution)
     with pytest.raises(ValueError, match="not finite"):
         jaxmc.make_model(problem, dataclasses.replace(solution, params=solution.params * np.nan))
+
+
+def laplacian(x, z):
+    return jnp.exp(-0.3 * jnp.abs(x - z).sum())
+
+
+RANDOM = np.random.default_rng(0)
+TRAIN, NEW = RANDOM.normal(size=(12, 4)), RANDOM.normal(size=(7, 4))
+SUPPORT = [1, 4, 5, 11]
+COEFFICIENTS = RANDOM.normal(size=(12, 3)) * np.isin(np.arange(12), SUPPORT)[:, None]
+KERNELS = {
+    "linear": (kernels.Linear(), pairwise.linear_kernel),
+    "rbf": (kernels.RBF(0.3), functools.partial(pairwise.rbf_kernel, gamma=0.3)),
+    "polynomial": (
+        kernels.Polynomial(3, 0.5, 2.0),
+        functools.partial(pairwise.polynomial_kernel, degree=3, gamma=0.5, coef0=2),
+    ),
+    "function": (laplacian, functools.partial(pairwise.laplacian_kernel, gamma=0.3)),
+    "precomputed": (kernels.WithIntercept(kernels.Precomputed()), lambda x, z: x @ z.T + 1),
+}
+
+
+def kernel_problem(kernel, x=TRAIN):
+    return jaxmc.make_problem(x, np.arange(12) % 3, loss=jaxmc.MaxEnt(), C=1.0, kernel=kernel)
+
+
+def with_params(problem, params):
+    return jaxmc.make_model(problem, jaxmc.Solution(params, *[None] * 6))
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_kernel_model_keeps_its_support_and_agrees_with_scikit_learn(name):
+    kernel, peer = KERNELS[name]
+    train, new = (x @ TRAIN.T if name == "precomputed" else x for x in (TRAIN, NEW))
+    problem, expected = kernel_problem(kernel, train), peer(NEW, TRAIN) @ COEFFICIENTS
+    model = with_params(problem, COEFFICIENTS)
+    assert model.support.indices.tolist() == SUPPORT
+    assert all(np.shape(leaf)[:1] in [(), (4,)] for leaf in jax.tree.leaves(model))
+    for form in (np.asarray, scipy.sparse.csr_array):
+        np.testing.assert_allclose(jaxmc.scores(model, form(new)), expected, atol=1e-12)
+    by_row = jax.jit(jax.vmap(jaxmc.probabilities, (None, 0)))(model, new)
+    np.testing.assert_allclose(by_row, scipy.special.softmax(expected, axis=1), atol=1e-12)
+    assert jaxmc.scores(model, new[:0]).shape == (0, 3)
+    empty = with_params(problem, 0 * COEFFICIENTS)
+    np.testing.assert_array_equal(jaxmc.scores(empty, new), np.zeros((7, 3)), strict=True)
+    with pytest.raises(ValueError, match=r"all 12 training rows|fitted on 4"):
+        jaxmc.scores(model, new[:, :3])
+
+
+def test_traced_kernel_models_keep_every_row():
+    kernel, peer = KERNELS["rbf"]
+    problem, batch = kernel_problem(kernel), np.stack([COEFFICIENTS, COEFFICIENTS[::-1]])
+    models = jax.jit(jax.vmap(with_params, (None, 0)))(problem, batch)
+    assert models.params.shape == (2, 12, 3)
+    found = jax.jit(jax.vmap(jaxmc.scores, (0, None)))(models, NEW)
+    np.testing.assert_allclose(found, peer(NEW, TRAIN) @ batch, atol=1e-12)
+
+
+def test_the_kernel_of_new_rows_is_never_held_whole():
+    vectors, new = RANDOM.normal(size=(3000, 2)), RANDOM.normal(size=(9001, 2))
+    support = Support(kernels.RBF(0.3), np.arange(3000), vectors, 2)
+    model = Model(RANDOM.normal(size=(3000, 3)), jaxmc.MaxHinge(), support=support)
+    compiled = jax.jit(jaxmc.scores).lower(model, new).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * 3000 * 9001 / 4
+    expected = pairwise.rbf_kernel(new[::100], vectors, gamma=0.3) @ model.params
+    np.testing.assert_allclose(np.asarray(compiled(model, new))[::100], expected, atol=1e-10)
+
+
+def test_an_rbf_far_from_the_origin_keeps_its_digits_in_float32():
+    kernel, peer = KERNELS["rbf"]
+    model = with_params(kernel_problem(kernel, np.float32(TRAIN + 1000)), np.float32(COEFFICIENTS))
+    found = jaxmc.scores(model, NEW + 1000)
+    assert found.dtype == np.float32
+    np.testing.assert_allclose(found, peer(NEW, TRAIN) @ COEFFICIENTS, atol=2e-4)

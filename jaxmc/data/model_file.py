@@ -116,8 +116,13 @@ def _build(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Model:
     scaling, labels, support = header["scaling"], header["labels"], None
     if header["kind"] == "kernel":
         kernel = model_parts.build_kernel(header["kernel"])
-        vectors = None if isinstance(kernel._base, Precomputed) else arrays["support_vectors"]
+        given = isinstance(kernel._base, Precomputed)
+        if given and "support_vectors" in arrays:
+            raise ValueError("a precomputed kernel has no support_vectors.")
+        vectors = None if given else arrays["support_vectors"]
         support = Support(kernel, arrays["support_indices"], vectors, header["width"])
+    elif "kernel" in header:
+        raise ValueError("its kind is linear, but it has a kernel.")
     if scaling is not None:
         scaling = Scaling(
             arrays["shift"], arrays["divisor"], scaling["unit_norm"], scaling["intercept"]

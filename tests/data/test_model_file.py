@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import jaxmc
+from jaxmc import kernels
+from jaxmc._support import Support
 from jaxmc.model import Model, Scaling
 
 FORMAT_1 = Path(__file__).with_name("format_1.npz")
@@ -28,9 +30,9 @@ def assert_same(model, expected):
         np.testing.assert_array_equal(leaf, other, strict=True)
 
 
-def rewrite(path, header=(), **arrays):
-    """Saves the fixture with changes; an array of None is left out."""
-    with np.load(FORMAT_1) as archive:
+def rewrite(path, header=(), source=FORMAT_1, **arrays):
+    """Saves `source` with changes; an array of None is left out."""
+    with np.load(source) as archive:
         content = dict(archive) | arrays
     text = json.dumps(json.loads(bytes(content["header"])) | dict(header))
     content["header"] = np.frombuffer(text.encode(), np.uint8)
@@ -112,7 +114,7 @@ def test_foreign_files_are_refused(tmp_path):
     ("changes", "cause"),
     [
         ({"header": {"format_version": 2}}, "has format 2.*Upgrade"),
-        ({"header": {"kind": "kernel"}}, "kind 'kernel'.*Upgrade"),
+        ({"header": {"kind": "other"}}, "kind 'other'.*Upgrade"),
         ({"header": {"loss": {"name": "other"}}}, "loss 'other'.*Upgrade"),
         ({"header": {"labels": [1, 2]}}, "damaged.*2 labels for 3 classes"),
         ({"params": None}, "damaged.*'params' is missing"),
@@ -129,3 +131,83 @@ def test_newer_and_inconsistent_files_are_refused(tmp_path, changes, cause):
 def test_unknown_entries_are_ignored(tmp_path):
     path = rewrite(tmp_path / "model.npz", {"feature_names": ["a", "b"]}, notes=np.arange(3))
     assert_same(jaxmc.load(path), MODEL)
+
+
+def kernel_model(kernel, count=2, dtype=np.float64):
+    vectors = None if "Precomputed" in repr(kernel) else np.eye(2, 3, dtype=dtype)[:count]
+    support = Support(kernel, np.array([2, 0])[:count], vectors, 3)
+    return Model(MODEL.params[:count].astype(dtype), jaxmc.LqHinge(3.0), support=support)
+
+
+RBF = kernel_model(kernels.RBF(0.1))
+PRECOMPUTED = kernel_model(kernels.WithIntercept(kernels.Precomputed()))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        dataclasses.replace(RBF, scaling=Scaling(np.zeros(3), np.ones(3), True), labels=(1, 2, 3)),
+        PRECOMPUTED,
+        kernel_model(kernels.Linear(), count=0),
+        kernel_model(kernels.WithIntercept(kernels.Polynomial(2, 0.5, 0.0)), dtype=np.float32),
+        *(Model(np.eye(2), loss()) for loss in jaxmc.losses._BY_NAME.values()),
+    ],
+)
+def test_every_kernel_and_loss_makes_the_round_trip(tmp_path, model):
+    jaxmc.save(model, tmp_path / "model.npz")
+    assert_same(jaxmc.load(tmp_path / "model.npz"), model)
+
+
+def test_a_linear_model_is_written_as_in_format_1(tmp_path):
+    jaxmc.save(MODEL, tmp_path / "model.npz")
+    with np.load(tmp_path / "model.npz") as written, np.load(FORMAT_1) as released:
+        np.testing.assert_equal(dict(written), dict(released))
+
+
+def test_a_composite_model_predicts_without_its_functions(tmp_path):
+    model = dataclasses.replace(MODEL, loss=jaxmc.Composite(np.log1p, lambda t: np.exp(-t)))
+    for _ in range(2):
+        jaxmc.save(model, tmp_path / "model.npz")
+        model = jaxmc.load(tmp_path / "model.npz")
+    assert jax.jit(jaxmc.scores)(model, np.array([3.0, 6.0])).tolist() == [1.5, 1.0, -2.5]
+    with pytest.raises(ValueError, match="does not hold the psi and phi"):
+        model.loss(np.zeros(3), 0)
+
+
+@pytest.mark.parametrize("kernel", [np.dot, kernels.WithIntercept(np.dot)])
+def test_a_function_kernel_is_not_saved(tmp_path, kernel):
+    with pytest.raises(ValueError, match=r"cannot be saved.*Precomputed"):
+        jaxmc.save(kernel_model(kernels._as_kernel(kernel, float)), tmp_path / "model.npz")
+    assert not list(tmp_path.iterdir())
+
+
+def named(name, **parameters):
+    return {"header": {"kernel": {"name": name, "parameters": parameters}}}
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "cause"),
+    [
+        (RBF, named("sigmoid"), "kernel 'sigmoid'.*Upgrade"),
+        (RBF, named("rbf"), "damaged.*gamma"),
+        (RBF, named("rbf", gamma=-1), "damaged.*gamma must be positive"),
+        (RBF, named("rbf", gamma="1"), "damaged.*gamma is '1'"),
+        (RBF, named("polynomial", degree=2, gamma=1), "damaged.*'coef0' is missing"),
+        (RBF, named("polynomial", degree=2.5, gamma=1, coef0=1), "damaged.*degree"),
+        (RBF, named("precomputed"), "damaged.*has no support_vectors"),
+        (RBF, {"header": {"kind": "linear"}}, "damaged.*linear.*has a kernel"),
+        (RBF, {"header": {"kernel": None}}, "damaged"),
+        (RBF, {"header": {"width": 4}}, r"damaged.*shape \(2, 4\)"),
+        (RBF, {"support_vectors": None}, "damaged.*'support_vectors' is missing"),
+        (RBF, {"support_vectors": np.full((2, 3), np.inf)}, "damaged.*finite"),
+        (RBF, {"params": np.ones((3, 3))}, "damaged.*must be 3 integers"),
+        (PRECOMPUTED, {"header": {"width": "3"}}, "damaged.*width must be"),
+        (PRECOMPUTED, {"support_indices": np.array([0, 3])}, "damaged.*has 3, and the width is 3"),
+        (PRECOMPUTED, {"support_indices": np.array([0, -1])}, "damaged.*integers from 0"),
+        (PRECOMPUTED, {"support_indices": np.array([0.0, 1.0])}, "damaged.*integers from 0"),
+    ],
+)
+def test_inconsistent_kernel_files_are_refused(tmp_path, model, changes, cause):
+    jaxmc.save(model, source := tmp_path / "source.npz")
+    with pytest.raises(ValueError, match=cause):
+        jaxmc.load(rewrite(tmp_path / "model.npz", source=source, **changes))
