@@ -18,7 +18,9 @@ _PAIR = np.dtype([("index", np.int64), ("value", np.float64)])
 _BATCH_CHARACTERS = 2**18
 
 
-class _Line(NamedTuple):
+class Line(NamedTuple):
+    """A line that holds a row, without its comment."""
+
     number: int
     label: str
     pairs: str
@@ -30,9 +32,19 @@ def read_libsvm(path: Path) -> Dataset:
     Raises:
         ValueError: naming the file, the line and the cause.
     """
+    return parse_lines(path, read_lines(path))
+
+
+def read_lines(path: Path) -> list[Line]:
+    """The lines that hold rows; there is at least one."""
     lines = list(_split_lines(read_text(path)))
     if not lines:
         raise ValueError(f"{path}: the file has no rows.")
+    return lines
+
+
+def parse_lines(path: Path, lines: list[Line]) -> Dataset:
+    """The rows of some lines. `path` is for messages."""
     labels = _parse_labels(path, lines)
     pairs = np.concatenate([_parse_pairs(path, batch) for batch in _batches(lines)])
     starts = np.cumsum([0, *(line.pairs.count(":") for line in lines)])
@@ -45,7 +57,7 @@ def read_libsvm(path: Path) -> Dataset:
     if not x.has_canonical_format:
         rows = np.repeat(np.arange(len(lines)), np.diff(starts))
         first = np.argmax((np.diff(rows) == 0) & (np.diff(x.indices) == 0))
-        _refuse(path, lines[rows[first]], f"index {x.indices[first] + base} is repeated")
+        refuse(path, lines[rows[first]], f"index {x.indices[first] + base} is repeated")
     return Dataset(x, labels, base)
 
 
@@ -65,46 +77,48 @@ def align(data: Dataset, index_base: int, width: int) -> tuple[Dataset, int]:
     return Dataset(x, data.labels, index_base), len(np.unique(columns[~known]))
 
 
-def _refuse(path: Path, line: _Line, cause: str) -> NoReturn:
+def refuse(path: Path, line: Line, cause: str) -> NoReturn:
+    """Raises the ValueError that names the file, the line and the cause."""
     raise ValueError(f"{path}, line {line.number}: {cause}.") from None
 
 
-def _quote(token: str) -> str:
+def quote(token: str) -> str:
+    """A token for a message, shortened if it is long."""
     return repr(token if len(token) <= 40 else token[:37] + "...")
 
 
-def _split_lines(text: str) -> Iterator[_Line]:
+def _split_lines(text: str) -> Iterator[Line]:
     for number, line in enumerate(text.split("\n"), start=1):
         # The label is split off first, since it may contain "#", as "C#" does.
         label, pairs, *_ = *line.split(maxsplit=1), "", ""
         if label and not label.startswith("#"):
-            yield _Line(number, label, pairs.partition("#")[0])
+            yield Line(number, label, pairs.partition("#")[0])
 
 
-def _parse_labels(path: Path, lines: list[_Line]) -> list[Label]:
+def _parse_labels(path: Path, lines: list[Line]) -> list[Label]:
     parsed: dict[str, Label] = {}
     for line in lines:
         if line.label in parsed:
             continue
-        shown = _quote(line.label)
+        shown = quote(line.label)
         if ":" in line.label:
-            _refuse(path, line, f"the line starts with {shown}, not with a label and a space")
+            refuse(path, line, f"the line starts with {shown}, not with a label and a space")
         if "," in line.label or ";" in line.label:
-            _refuse(path, line, f"{shown} is several labels or a table's row; give one label a row")
+            refuse(path, line, f"{shown} is several labels or a table's row; give one label a row")
         if line.label.lower() == "nan":
-            _refuse(path, line, f"the label is missing ({shown})")
+            refuse(path, line, f"the label is missing ({shown})")
         parsed[line.label] = parse_label(line.label)
     # A label alone is a row of zeros, but a lone word among numbered classes is a title.
     with_pairs = {parsed[line.label] for line in lines if line.pairs}
     if not any(isinstance(label, str) for label in with_pairs):
         for line in lines:
             if with_pairs and isinstance(parsed[line.label], str):
-                cause = f"{_quote(line.label)} stands alone, and the other labels are numbers"
-                _refuse(path, line, f"{cause}; start a comment with #")
+                cause = f"{quote(line.label)} stands alone, and the other labels are numbers"
+                refuse(path, line, f"{cause}; start a comment with #")
     return [parsed[line.label] for line in lines]
 
 
-def _batches(lines: list[_Line]) -> Iterator[list[_Line]]:
+def _batches(lines: list[Line]) -> Iterator[list[Line]]:
     start = size = 0
     for stop, line in enumerate(lines, start=1):
         size += len(line.pairs)
@@ -113,13 +127,13 @@ def _batches(lines: list[_Line]) -> Iterator[list[_Line]]:
             start, size = stop, 0
 
 
-def _parse_pairs(path: Path, lines: list[_Line]) -> np.ndarray:
+def _parse_pairs(path: Path, lines: list[Line]) -> np.ndarray:
     pairs = _try_pairs(" ".join(line.pairs for line in lines))
     if pairs is not None:
         return pairs
     line = next(line for line in lines if _try_pairs(line.pairs) is None)
     token = next(token for token in line.pairs.split() if _try_pairs(token) is None)
-    _refuse(path, line, f"{_quote(token)} {_diagnose(token, token == line.pairs.split()[0])}")
+    refuse(path, line, f"{quote(token)} {_diagnose(token, token == line.pairs.split()[0])}")
 
 
 def _try_pairs(text: str) -> np.ndarray | None:
