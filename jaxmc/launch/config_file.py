@@ -11,7 +11,7 @@ from typing import Any
 from jaxmc.data import bundled
 from jaxmc.data.text import read_text
 from jaxmc.launch import schema
-from jaxmc.launch.config import Config
+from jaxmc.launch.config import MODEL_CHOICES, Config
 
 _TABLES: dict[str, Any] = {
     key: hint for key, hint in Config.hints({}).items() if dataclasses.is_dataclass(hint)
@@ -21,9 +21,7 @@ _TABLES: dict[str, Any] = {
 _REFUSED = {
     "sweep": "sweeps are not supported; launch one run for each value",
     "data.label": "tables are not supported, and a LIBSVM line starts with its label",
-    "model.kernel": "kernels are not supported; models are linear",
     "model.scale": 'it is a parameter of model.loss = "max_ent"; data.scale scales the features',
-    "model.margin": 'it is a parameter of model.loss = "max_ent"',
     "solver.optimizer": 'it needs solver.method = "primal"',
     "solver.learning_rate": 'it needs solver.method = "primal" and an optimiser that has one',
 }
@@ -96,8 +94,8 @@ def _merge(file: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]
     """Overrides win, also over the file's keys that they make meaningless."""
     merged = file | dict(overrides)
     displaced = {"model.C", "model.lam"} if {"model.C", "model.lam"} & set(overrides) else set()
-    # Another loss, method or optimiser displaces the parameters of the file's. A file that is
-    # invalid without its overrides has none to displace.
+    # Another loss, kernel, method or optimiser displaces the parameters of the file's. A file
+    # that is invalid without its overrides has none to displace.
     with contextlib.suppress(ValueError):
         displaced |= set(_hints(file)) - set(_hints(merged))
     return {key: merged[key] for key in merged if key in overrides or key not in displaced}
@@ -107,13 +105,22 @@ def _validate(values: Mapping[str, Any]) -> dict[str, Any]:
     hints = _hints(values)
     for key in values:
         if key not in hints:
-            reason = _REFUSED.get(key) or _REFUSED.get(key.partition(".")[0])
+            reason = _REFUSED.get(key) or _REFUSED.get(key.partition(".")[0]) or _owners(key)
             if reason:
                 raise ValueError(f"{key} cannot be set here: {reason}.")
             inner = next(iter(values[key]), None) if isinstance(values[key], dict) else None
             nearest = schema.nearest(f"{key}.{inner}" if inner else key, hints)
             raise ValueError(f"{key} is not a config key; the nearest valid one is {nearest}.")
     return {key: schema.convert(key, value, hints[key]) for key, value in values.items()}
+
+
+def _owners(key: str) -> str | None:
+    """Which losses or kernels take `key`, if any do."""
+    for choice, options in MODEL_CHOICES.items():
+        names = [name for name, keys in options.items() if key in (f"model.{k}" for k in keys)]
+        if names:
+            return f"it is a parameter of model.{choice} = " + " or ".join(f'"{n}"' for n in names)
+    return None
 
 
 def _build(cls: Any, prefix: str, values: Mapping[str, Any]) -> Any:

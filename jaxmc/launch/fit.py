@@ -5,13 +5,19 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 import jaxmc
 from jaxmc import bounds
+from jaxmc._certificate import certify
 from jaxmc.launch import plots, progress
 from jaxmc.launch.job import Job, Split
+from jaxmc.launch.problem import kernel_parameters
 from jaxmc.launch.report import Report
+from jaxmc.loo import _ball
+from jaxmc.model import Model
 from jaxmc.solvers import Solution
 
 PLOTS = ("margins.png",)
@@ -21,14 +27,13 @@ def run(job: Job) -> Report:
     """Fits the model, and reports on each training row."""
     solution = solve(job)
     report = describe(job, solution)
-    scores = job.train.x @ np.asarray(solution.params, np.float64)
+    scores = fitted_scores(job, solution, job.train.x)
     margin, prediction = margins(scores, job.train.y), scores.argmax(axis=1)
-    # By strong convexity, the exact solution is within this radius of the one found.
-    radius = np.sqrt(2 * float(solution.gap) / float(job.problem.lam))
+    loss, exact = jax.device_get(_judge(job.problem, solution, scores))
     columns = identify(job, np.arange(len(scores)), prediction) | {
         "margin": margin,
-        "loss": np.asarray(_losses(job.problem, scores)),
-        "certified": margins(scores, prediction) > radius * np.asarray(job.problem._reach),
+        "loss": loss,
+        "certified": prediction == exact,
     }
     draw = functools.partial(plots.training_margins, margin=margin)
     return dataclasses.replace(report, columns=columns, plots={"margins.png": draw})
@@ -45,8 +50,25 @@ def solve(job: Job) -> Solution:
 
 
 @jax.jit
-def _losses(problem: jaxmc.Problem, scores: jax.Array) -> jax.Array:
-    return problem.loss(scores, problem.labels, mask=problem.mask, cost=problem.cost)
+def _judge(problem: jaxmc.Problem, solution: Solution, scores: Array) -> tuple[Array, Array]:
+    """Each row's loss, and the prediction of the exact solution where it is proved, or else −1."""
+    found = certify(problem, solution.params, solution.dual)
+    # With no dual to remove, the ball of every row is the one that holds the full solution.
+    ball = _ball.screen(problem, found._replace(dual=jnp.zeros_like(found.dual)))
+    proved = _ball.is_certified(ball.scores, ball.score_error, problem.mask)
+    proved &= found.convex & jnp.isfinite(solution.gap)
+    loss = problem.loss(scores, problem.labels, mask=problem.mask, cost=problem.cost)
+    return loss, jnp.where(proved, ball.scores.argmax(axis=1), -1)
+
+
+def fitted_scores(job: Job, solution: Solution, x: np.ndarray) -> np.ndarray:
+    """The scores of scaled rows. Those of a linear model need no compilation."""
+    params = np.asarray(solution.params, np.float64)
+    if not job.problem.features.implicit:
+        return x @ params
+    if not np.isfinite(params).all():
+        return np.full((len(x), params.shape[1]), np.nan)
+    return np.asarray(jaxmc.scores(jaxmc.make_model(job.problem, solution), x), np.float64)
 
 
 def margins(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -65,13 +87,16 @@ def describe(job: Job, solution: Solution, loo: jaxmc.LeaveOneOut | None = None)
     """A report on the full fit and the bounds, as yet without rows or plots."""
     status = jaxmc.Status(int(solution.status))
     converged = status == jaxmc.Status.CONVERGED
-    params = np.asarray(solution.params, np.float64)
+    model = _model(job, solution) if np.isfinite(solution.params).all() else None
     lam, (num_rows, width) = float(job.problem.lam), job.train.x.shape
     results: dict[str, Any] = {
         "num_rows": num_rows,
-        "num_features": width - job.scaling.intercept,
+        "num_features": None if job.columns else width - job.scaling.intercept,
         "labels": job.classes,
         "lam": lam,
+        "norm_order": job.config.model.norm_order,
+        "kernel": _kernel(job),
+        "num_support_vectors": len(model.params) if model and model.support else None,
         "primal_value": float(solution.primal_value),
         "dual_value": float(solution.dual_value),
         "gap": float(solution.gap),
@@ -79,26 +104,10 @@ def describe(job: Job, solution: Solution, loo: jaxmc.LeaveOneOut | None = None)
         "status": status.name.lower(),
         "converged": converged,
     }
-    summary = [
-        (
-            "data",
-            "{num_rows:,} rows, {num_features:,} features, ".format(**results)
-            + f"{len(job.classes):,} classes",
-        ),
-        ("model", f"{job.problem.loss.name}, C = {1 / (lam * num_rows):.6g}, lam = {lam:.6g}"),
-        ("objective", "{primal_value:.8g}, gap {gap:.2g}, {status}".format(**results)),
-    ]
-    model = None
-    if np.isfinite(params).all():
-        model = dataclasses.replace(
-            jaxmc.make_model(job.problem, solution),
-            scaling=job.scaling,
-            labels=job.classes,
-            index_base=job.index_base,
-        )
+    summary = _summary(job, results)
     for name, split in [("train", job.train), ("test", job.test)]:
         if split is not None:
-            results[f"{name}_error"] = error = _error(split, params) if model else np.nan
+            results[f"{name}_error"] = error = _error(job, solution, split) if model else np.nan
             summary.append((f"{name} error", f"{error:.2%}"))
     applicable = bounds.applicable(job.problem, solution, loo) if model else {}
     results["bounds"] = {name: record(bound) for name, bound in applicable.items()}
@@ -106,8 +115,48 @@ def describe(job: Job, solution: Solution, loo: jaxmc.LeaveOneOut | None = None)
     return Report(model, results, {}, {}, summary, shortfalls)
 
 
-def _error(split: Split, params: np.ndarray) -> float:
-    return float(np.mean((split.x @ params).argmax(axis=1) != split.y))
+def _model(job: Job, solution: Solution) -> Model:
+    """The model for raw rows, as the data's files hold them."""
+    model = jaxmc.make_model(job.problem, solution)
+    model = dataclasses.replace(model, labels=job.classes, index_base=job.index_base)
+    if model.support is None or job.columns is None:
+        return dataclasses.replace(model, scaling=job.scaling)
+    indices = job.columns.indices[model.support.indices]
+    support = dataclasses.replace(model.support, indices=indices, width=job.columns.width)
+    return dataclasses.replace(model, support=support)
+
+
+def _kernel(job: Job) -> dict[str, Any] | None:
+    table = job.config.model
+    if table.kernel == "none":
+        return None
+    return {"name": table.kernel, "parameters": kernel_parameters(table, job.train.x)}
+
+
+def _summary(job: Job, results: dict[str, Any]) -> list[tuple[str, str]]:
+    table, lam = job.config.model, results["lam"]
+    counts = {"rows": results["num_rows"], "features": results["num_features"]}
+    data = [f"{n:,} {name}" for name, n in (counts | {"classes": len(job.classes)}).items() if n]
+    loss = table.loss
+    if loss == "composite":
+        loss += " {psi} of {phi}".format(**table.parameters)
+    model = [loss, f"C = {1 / (lam * results['num_rows']):.6g}", f"lam = {lam:.6g}"]
+    if table.norm_order != 2:
+        model.append(f"norm_order = {table.norm_order}")
+    lines = {"data": data, "model": model}
+    if kernel := results["kernel"]:
+        parameters = (f"{key} = {value:.6g}" for key, value in kernel["parameters"].items())
+        lines["kernel"] = [kernel["name"], *parameters]
+        if (count := results["num_support_vectors"]) is not None:
+            lines["kernel"].append(f"{count:,} support vectors")
+    lines["objective"] = ["{primal_value:.8g}, gap {gap:.2g}, {status}".format(**results)]
+    return [(name, ", ".join(parts)) for name, parts in lines.items()]
+
+
+def _error(job: Job, solution: Solution, split: Split) -> float:
+    """A row whose scores overflow has no prediction, and counts as an error."""
+    scores = fitted_scores(job, solution, split.x)
+    return float(np.mean((scores.argmax(axis=1) != split.y) | ~np.isfinite(scores).all(axis=1)))
 
 
 def record(bound: bounds.Bound) -> dict[str, Any]:

@@ -7,18 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
-import jaxmc
 from jaxmc import solvers
 from jaxmc._inputs import as_scalar, require_memory
-from jaxmc.data import bundled, libsvm
+from jaxmc.data import bundled, libsvm, precomputed
 from jaxmc.data.dataset import Dataset, class_indices, find_classes
 from jaxmc.data.scaling import fit_scaling
 from jaxmc.launch.config import Config
-from jaxmc.launch.optimizers import make_optimizer
+from jaxmc.launch.problem import make_problem, make_solver, require_pairing
 from jaxmc.model import Label, Scaling
 from jaxmc.problem import Problem
 
 _OTHER_FORMATS = {".csv", ".tsv", ".xls", ".xlsx", ".parquet", ".npy", ".npz"}
+
+
+class BadDataError(ValueError):
+    """A fault in the data that only solving brings to light."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,7 +34,10 @@ class Split:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Job:
-    """A run that is ready to start. `rows` are those to leave out, ascending; None is all."""
+    """A run that is ready to start. `rows` are those to leave out, ascending; None is all.
+
+    `columns` is where a precomputed kernel's files hold the training rows, and otherwise None.
+    """
 
     config: Config
     problem: Problem
@@ -42,6 +48,7 @@ class Job:
     classes: tuple[Label, ...]
     scaling: Scaling
     index_base: int | None
+    columns: precomputed.Columns | None
     data_digest: str
 
 
@@ -54,8 +61,11 @@ def prepare(config: Config) -> Job:
     for key, tol in [("solver.tol", config.solver.tol), ("loo.score_tol", config.loo.score_tol)]:
         if tol is not None:
             as_scalar(tol, f"{key} in {config.dtype}", config.dtype)
-    solver = _make_solver(config)
-    train = _read("data.train", config.data.train)
+    solver = make_solver(config)
+    if config.model.kernel == "precomputed":
+        train, columns = precomputed.read_training(Path(config.data.train))
+    else:
+        train, columns = _read("data.train", config.data.train), None
     classes = find_classes(train.labels)
     if train.x.shape[1] == 0:
         raise ValueError(f"{config.data.train}: no line has an index:value pair; is it LIBSVM?")
@@ -63,34 +73,33 @@ def prepare(config: Config) -> Job:
         raise ValueError(f"{config.data.train}: every label is {classes[0]!r}; two are needed.")
     datasets = {"data.train": train}
     if config.data.test is not None:
-        datasets["data.test"] = _read_test(config.data.test, train, classes)
+        datasets["data.test"] = _read_test(config.data.test, train, columns)
+        _check_test_labels(datasets["data.test"], classes)
     num_rows = sum(len(data.labels) for data in datasets.values())
     _check_memory(num_rows, train.x.shape[1], len(classes))
 
-    scaling = fit_scaling(train.x.toarray(), config.data.scale, config.data.intercept)
+    # A kernel's intercept is K + 1: a constant column would not change an RBF at all.
+    constant = config.data.intercept and config.model.kernel == "none"
+    scaling = fit_scaling(train.x.toarray(), config.data.scale, constant)
     splits = {
         key: _split(key, data, scaling, classes, config.dtype) for key, data in datasets.items()
     }
+    rows = _choose_rows(config, len(train.labels))
+    problem = make_problem(config, splits["data.train"].x, splits["data.train"].y, len(classes))
+    require_pairing(config, problem, solver)
     return Job(
         config=config,
-        problem=_make_problem(config, splits["data.train"], classes),
+        problem=problem,
         solver=solver,
         train=splits["data.train"],
         test=splits.get("data.test"),
-        rows=_choose_rows(config, len(train.labels)),
+        rows=rows,
         classes=classes,
         scaling=scaling,
         index_base=train.index_base,
-        data_digest=_digest(list(datasets.values())),
+        columns=columns,
+        data_digest=_digest(list(datasets.values()), columns),
     )
-
-
-def _make_solver(config: Config) -> solvers.Solver | None:
-    table = config.solver
-    if table.optimizer is not None:
-        return solvers.Primal(make_optimizer(table.optimizer, table.parameters, config.seed))
-    methods = {"auto": None, "newton": solvers.Newton(), "dual_ascent": solvers.DualAscent()}
-    return methods[table.method]
 
 
 def _read(key: str, source: str) -> Dataset:
@@ -110,7 +119,9 @@ def _read(key: str, source: str) -> Dataset:
         raise
 
 
-def _read_test(source: str, train: Dataset, classes: tuple[Label, ...]) -> Dataset:
+def _read_test(source: str, train: Dataset, columns: precomputed.Columns | None) -> Dataset:
+    if columns is not None:
+        return precomputed.read_test(Path(source), columns)
     test, width = _read("data.test", source), train.x.shape[1]
     if test.index_base is not None:
         base = test.index_base if train.index_base is None else train.index_base
@@ -119,6 +130,10 @@ def _read_test(source: str, train: Dataset, classes: tuple[Label, ...]) -> Datas
             _note(f"data.test has {dropped} feature(s) beyond those of training; they are ignored.")
     elif test.x.shape[1] != width:
         raise ValueError(f"data.test has {test.x.shape[1]} features, and data.train has {width}.")
+    return test
+
+
+def _check_test_labels(test: Dataset, classes: tuple[Label, ...]) -> None:
     unknown = np.flatnonzero(class_indices(test.labels, classes) < 0)
     if unknown.size:
         example = f"such as {test.labels[unknown[0]]!r}"
@@ -128,7 +143,6 @@ def _read_test(source: str, train: Dataset, classes: tuple[Label, ...]) -> Datas
             f"data.test has {unknown.size} row(s) with a label that data.train lacks, {example}; "
             "they count as errors."
         )
-    return test
 
 
 def _check_memory(num_rows: int, width: int, num_classes: int) -> None:
@@ -154,26 +168,6 @@ def _split(
     return Split(x, class_indices(data.labels, classes))
 
 
-def _make_problem(config: Config, train: Split, classes: tuple[Label, ...]) -> Problem:
-    model, size = config.model, len(classes)
-    if model.class_cost is not None and {len(model.class_cost), *map(len, model.class_cost)} != {
-        size
-    }:
-        raise ValueError(f"model.class_cost must have {size} rows of {size}, one for each class.")
-    try:
-        return jaxmc.make_problem(
-            train.x,
-            train.y,
-            loss=model.make_loss(),
-            C=model.C,
-            lam=model.lam,
-            class_cost=model.class_cost,
-            num_classes=size,
-        )
-    except ValueError as error:
-        raise ValueError(f"[model]: {error}") from None
-
-
 def _choose_rows(config: Config, num_rows: int) -> np.ndarray | None:
     rows = config.loo.rows
     if rows is None or config.experiment != "leave_one_out":
@@ -187,8 +181,10 @@ def _choose_rows(config: Config, num_rows: int) -> np.ndarray | None:
     return np.unique(rows)
 
 
-def _digest(datasets: list[Dataset]) -> str:
+def _digest(datasets: list[Dataset], columns: precomputed.Columns | None) -> str:
     digest = hashlib.sha256()
+    if columns is not None:
+        digest.update(repr((columns.width, columns.indices.tolist())).encode())
     for data in datasets:
         digest.update(repr((data.x.shape, data.index_base, data.labels)).encode())
         for array in (data.x.indptr.astype(np.int64), data.x.indices.astype(np.int64), data.x.data):

@@ -9,7 +9,7 @@ import numpy as np
 import jaxmc
 from jaxmc import bounds
 from jaxmc.launch import fit, plots, progress
-from jaxmc.launch.job import Job
+from jaxmc.launch.job import BadDataError, Job
 from jaxmc.launch.report import Report, format_interval
 
 PLOTS = ("distances.png", "margins.png")
@@ -32,17 +32,7 @@ def run(job: Job) -> Report:
     # Without a solution, leave_one_out makes the full fit itself and compiles one program fewer.
     first = None if config.solver.tol is None else fit.solve(job)
     total = len(job.train.y if job.rows is None else job.rows)
-    with progress.bar("leave-one-out", total=total, unit="row") as update:
-        loo = jaxmc.leave_one_out(
-            job.problem,
-            first,
-            rows=job.rows,
-            need=config.loo.need,
-            score_tol=config.loo.score_tol,
-            solver=job.solver,
-            max_steps=config.solver.max_steps,
-            progress=update,
-        )
+    loo = _leave_out(job, first, total)
     solution = jax.device_get(loo.solution)
     if first is not None:
         # The polished solution's status is for the default tolerance, not the user's.
@@ -52,7 +42,8 @@ def run(job: Job) -> Report:
     report = fit.describe(job, solution, loo)
 
     rows = loo.rows
-    train_margin = fit.margins(job.train.x[rows] @ solution.params, job.train.y[rows])
+    train_scores = fit.fitted_scores(job, solution, job.train.x)
+    train_margin = fit.margins(train_scores, job.train.y)[rows]
     lemma = bounds.loo_distance(job.problem, solution, loo)
     columns = fit.identify(job, rows, loo.prediction)
     columns |= {name: getattr(loo, name) for name in _COLUMNS}
@@ -84,9 +75,32 @@ def run(job: Job) -> Report:
         results=results,
         columns=columns,
         plots={
-            "distances.png": functools.partial(plots.distances, loo=loo, bound=lemma.value),
+            "distances.png": functools.partial(
+                plots.distances, loo=loo, bound=lemma.value, norm_order=config.model.norm_order
+            ),
             "margins.png": functools.partial(plots.held_out_margins, loo=loo, train=train_margin),
         },
         summary=report.summary + summary,
         shortfalls=report.shortfalls + shortfalls,
     )
+
+
+def _leave_out(job: Job, first: jaxmc.Solution | None, total: int) -> jaxmc.LeaveOneOut:
+    config = job.config
+    try:
+        with progress.bar("leave-one-out", total=total, unit="row") as update:
+            return jaxmc.leave_one_out(
+                job.problem,
+                first,
+                rows=job.rows,
+                need=config.loo.need,
+                score_tol=config.loo.score_tol,
+                solver=job.solver,
+                max_steps=config.solver.max_steps,
+                progress=update,
+            )
+    except ValueError as error:
+        # Beforehand, a large precomputed matrix is checked only on a sample of its rows.
+        if jaxmc.Status.NOT_CONVEX.advice not in str(error):
+            raise
+        raise BadDataError(f"{config.data.train}: {error}") from None

@@ -41,9 +41,10 @@ def render(draw: Callable[["Axes"], None], title: str, file: BinaryIO) -> None:
     with rc_context({"text.usetex": False, "agg.path.chunksize": 3000}):
         # Fixed margins, since a layout engine would draw everything twice.
         figure = Figure(figsize=(7, 5.6), dpi=120)
-        axes = figure.add_axes((0.11, 0.21, 0.86, 0.72))
+        axes = figure.add_axes((0.11, 0.21, 0.86, 0.7))
         draw(axes)
-        figure.text(0.54, 0.955, title, ha="center", size=12, parse_math=False)
+        size = np.clip(800 / max(map(len, title.split("\n"))), 7, 12)  # A long line still fits.
+        figure.text(0.5, 0.955, title, ha="center", va="center", size=size, parse_math=False)
         figure.legend(loc="lower center", ncols=2, frameon=False, fontsize=9)
         FigureCanvasAgg(figure).print_png(file, pil_kwargs={"compress_level": 3})
 
@@ -60,7 +61,7 @@ def training_margins(axes: "Axes", margin: np.ndarray) -> None:
     axes.set(xlabel="training margin", ylabel="rows with at most this margin (%)")
 
 
-def distances(axes: "Axes", loo: LeaveOneOut, bound: np.ndarray) -> None:
+def distances(axes: "Axes", loo: LeaveOneOut, bound: np.ndarray, norm_order: float = 2) -> None:
     """How far each removal moves the solution, against Zhang (2004), Lemma A.1."""
     low = np.maximum(loo.distance - loo.distance_error, 0)
     high = loo.distance + loo.distance_error
@@ -68,7 +69,8 @@ def distances(axes: "Axes", loo: LeaveOneOut, bound: np.ndarray) -> None:
     _intervals(axes, bound, low, high, loo.refitted, _BLUE, None)
     _points(axes, bound, loo.distance, loo.refitted, _BLUE, "refitted, with certified range")
     axes.axline((0, 0), slope=1, color="black", linewidth=0.8, label="distance = bound")
-    axes.set(xlabel="bound of Lemma A.1", ylabel="measured distance ‖Wᵏ − W‖")
+    norm = "" if norm_order == 2 else f", in the ℓ2,p norm at p = {norm_order}"
+    axes.set(xlabel=f"bound of Lemma A.1{norm}", ylabel="measured distance ‖Wᵏ − W‖")
 
 
 def held_out_margins(axes: "Axes", loo: LeaveOneOut, train: np.ndarray) -> None:

@@ -19,7 +19,7 @@ from jaxmc.data.atomic import atomic_write
 from jaxmc.launch import fit, leave_one_out, plots, workdir
 from jaxmc.launch.config import Config
 from jaxmc.launch.config_file import load_config
-from jaxmc.launch.job import Job, prepare
+from jaxmc.launch.job import BadDataError, Job, prepare
 from jaxmc.launch.report import Report, to_csv, to_json, to_text
 
 DONE, CANNOT_WRITE, BAD_INPUT, NOT_CONVERGED = 0, 1, 2, 3
@@ -44,7 +44,10 @@ def launch(name: str, overrides: Mapping[str, str], folder: Path | None, overwri
             return fail(str(error), BAD_INPUT)
         with plots.preloading():
             start = time.perf_counter()
-            report = experiment.run(job)
+            try:
+                report = experiment.run(job)
+            except BadDataError as error:
+                return fail(str(error), BAD_INPUT)
             seconds = time.perf_counter() - start
 
     print(to_text(report))
@@ -116,7 +119,10 @@ def _write(folder: Path, job: Job, report: Report, seconds: float) -> None:
         with atomic_write(folder / name) as file:
             file.write(text.encode(errors="surrogateescape"))
     data = os.fsencode(Path(config.data.train).name).decode(errors="replace")
-    title = f"{data}: {dict(report.summary)['model']}"
+    summary = dict(report.summary)
+    title = f"{data}: {summary['model']}"
+    if "kernel" in summary:
+        title += f"\nkernel: {summary['kernel']}"
     for name, draw in report.plots.items():
         with atomic_write(folder / name) as file:
             plots.render(draw, title, file)

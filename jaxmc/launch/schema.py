@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 
 # An Annotated type carries a description and a test.
 Positive = Annotated[float, "a positive number", lambda value: value > 0]
+NonNegative = Annotated[float, "a number from 0", lambda value: value >= 0]
 Count = Annotated[int, "a whole number from 1 to 2^31 - 1", lambda value: 0 < value < 2**31]
 Index = Annotated[int, "a whole number from 0 to 2^31 - 1", lambda value: 0 <= value < 2**31]
 Text = Annotated[str, "non-empty text", bool]
@@ -45,7 +46,7 @@ def convert(key: str, value: Any, hint: Any) -> Any:
     for reading in value.readings() if isinstance(value, FlagValue) else [value]:
         with contextlib.suppress(_MismatchError, OverflowError):
             return _convert(reading, hint)
-    raise ValueError(f"{key} must be {_describe(hint)}, not {value!r}.")
+    raise ValueError(f"{key} must be {describe(hint)}, not {value!r}.")
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
@@ -84,14 +85,15 @@ def _convert(value: Any, hint: Any) -> Any:
     raise _MismatchError
 
 
-def _describe(hint: Any) -> str:
+def describe(hint: Any) -> str:
+    """The values that `hint` allows, in words."""
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
-        return ", or ".join(_describe(option) for option in args if option is not type(None))
+        return ", or ".join(describe(option) for option in args if option is not type(None))
     if origin is Annotated:
         return args[1]
     if origin is Literal:
-        return "one of " + ", ".join(f'"{choice}"' for choice in args)
+        return "one of " * (len(args) > 1) + ", ".join(f'"{choice}"' for choice in args)
     if origin is list:
-        return f"a non-empty list, each item {_describe(args[0])}"
+        return f"a non-empty list, each item {describe(args[0])}"
     return _NOUNS[hint]

@@ -9,6 +9,8 @@ from jaxmc.launch.optimizers import make_optimizer
 
 BASE = 'experiment = "fit"\n[data]\ntrain = "iris"\n[model]\nC = 1\n'
 ADAM = BASE + '[solver]\nmethod = "primal"\noptimizer = "adam"\nlearning_rate = 1e-2\nb1 = 0.8\n'
+COMPOSITE = BASE + 'loss = "composite"\npsi = "log1p"\nphi = "exp"\n'
+POLYNOMIAL = BASE + 'kernel = "polynomial"\ndegree = 2\ngamma = 0.5\n'
 
 
 @pytest.fixture
@@ -27,9 +29,17 @@ def test_defaults_are_resolved(load):
         "seed": 0,
         "dtype": "float64",
         "data": {"train": "iris", "scale": "none", "intercept": True},
-        "model": {"loss": "max_ent", "C": 1.0, "norm_order": 2.0, "scale": 1.0, "margin": 0.0},
+        "model": {
+            "loss": "max_ent",
+            "C": 1.0,
+            "norm_order": 2.0,
+            "kernel": "none",
+            "scale": 1.0,
+            "margin": 0.0,
+        },
         "solver": {"method": "auto"},
         "loo": {"need": "scores"},
+        "bounds": {"risk": True, "delta": 0.05, "draws": 64},
     }
 
 
@@ -51,6 +61,30 @@ def test_spellings_of_one_config(load, content):
 def test_the_resolved_config_loads_as_itself(load):
     config = load(ADAM, "model.class_cost=[[0,2],[1,0]] loo.rows=[4,2] data.test=a.svm")
     assert load(config.to_toml()) == config
+
+
+@pytest.mark.parametrize(
+    ("content", "overrides", "parameters"),
+    [
+        (BASE, "model.loss=lq_hinge model.norm_order=1", {"order": 2}),
+        (COMPOSITE, "", {"psi": "log1p", "phi": "exp"}),
+        (COMPOSITE, "model.loss=margin_logistic solver.method=alternating", {}),
+        (BASE, "model.kernel=rbf", {"gamma": "scale", "gram_budget": 2e9}),
+        (POLYNOMIAL, "", {"degree": 2, "gamma": 0.5, "coef0": 1, "gram_budget": 2e9}),
+        (POLYNOMIAL, "model.kernel=rbf model.gram_budget=0", {"gamma": 0.5, "gram_budget": 0}),
+        (POLYNOMIAL, "model.kernel=none", {}),
+    ],
+    ids=range(7),
+)
+def test_a_loss_or_kernel_brings_its_own_parameters(load, content, overrides, parameters):
+    config = load(content, overrides)
+    assert config.model.parameters == parameters
+    assert load(config.to_toml()) == config
+
+
+def test_risk_bounds_are_off_for_leave_one_out_unless_asked_for(load):
+    assert load(overrides="experiment=leave_one_out").bounds.risk is False
+    assert load(overrides="experiment=leave_one_out bounds.risk=true").bounds.risk is True
 
 
 def test_overrides_take_the_type_of_their_key(load):
@@ -120,8 +154,20 @@ def test_shipped_configs_load_by_name_and_open_with_their_command(tmp_path, monk
         (ADAM, "solver.nesterov=0.5", "solver.nesterov must be true or false"),
         (ADAM, "solver.learning_rate=-1", "solver.learning_rate must be a positive number"),
         (BASE + "[sweep]\n'model.C' = [1]", "", "sweeps are not supported"),
-        (BASE, "model.kernel=rbf", "kernels are not supported"),
-        (BASE, "model.norm_order=1.5", "only 2 is supported"),
+        (BASE, "model.kernel=sigmoid", 'model.kernel must be one of .*"rbf"'),
+        (BASE, "model.gamma=1", 'parameter of model.kernel = "rbf" or "polynomial"'),
+        (POLYNOMIAL, "model.kernel=rbf model.degree=2", 'of model.kernel = "polynomial"'),
+        (POLYNOMIAL, "model.gamma=auto", 'model.gamma must be a positive number, or "scale"'),
+        (POLYNOMIAL, "model.degree=1.5", "model.degree must be a whole number"),
+        (POLYNOMIAL, "model.coef0=-1", "model.coef0 must be a number from 0"),
+        (BASE, "model.kernel=precomputed", 'data.train = "iris" holds features'),
+        (BASE, "model.kernel=precomputed data.scale=max_abs", "data.scale .* precomputed"),
+        (BASE, "model.order=3", 'parameter of model.loss = "lq_hinge"'),
+        (BASE, "model.loss=composite", 'needs model.psi: one of "identity"'),
+        (COMPOSITE, "model.phi=hinge", "model.phi must be one of"),
+        (COMPOSITE, "model.phi=logistic", 'not convex.* model.phi = "exp"'),
+        *[(BASE, f"model.norm_order={bad}", "a number from 1 to 2") for bad in (0.99, 2.5)],
+        (BASE, "bounds.delta=1", "bounds.delta must be a number above 0 and below 1"),
         (BASE, "data.label=species", "tables are not supported"),
         (BASE, "experiment=predict", 'experiment must be one of "fit", "leave_one_out"'),
     ],

@@ -14,6 +14,7 @@ import pytest
 from absl.testing import flagsaver
 from sklearn.datasets import dump_svmlight_file, load_iris
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics.pairwise import rbf_kernel
 
 import jaxmc
 from jaxmc.launch import __main__ as cli
@@ -26,6 +27,8 @@ data = { train = "iris", scale = "standard" }
 model = { loss = "max_ent", C = 1 }
 """
 LOO = "--config.experiment=leave_one_out"
+PRECOMPUTED = "--config.model.kernel=precomputed --config.data.scale=none"
+COMPOSITE = "--config.model.loss=composite --config.model.psi=log1p --config.model.phi=exp"
 OUT = Path("out")
 
 
@@ -164,6 +167,62 @@ class TestRuns:
         expected = float(jaxmc.primal_objective(problem, params))
         assert results()["primal_value"] == pytest.approx(expected)
         assert column("loss").mean() + 0.05 * (params**2).sum() == pytest.approx(expected)
+
+    def test_an_rbf_model_agrees_with_scikit_learn_on_its_features(self, launch):
+        printed = launch(
+            "--config.model.kernel=rbf --config.solver.tol=1e-12 --config.bounds.risk=false"
+        )
+        # Four standardised columns make the default gamma 1/4.
+        values, vectors = np.linalg.eigh(rbf_kernel(standardised()[:, :4], gamma=0.25) + 1)
+        x = vectors * np.sqrt(values.clip(0))
+        expected = logistic_regression(x, Y).predict_proba(x)
+        model = jaxmc.load(OUT / "model.npz")
+        np.testing.assert_allclose(jaxmc.probabilities(model, X), expected, atol=1e-5)
+        np.testing.assert_allclose(column("loss"), -np.log(expected[np.arange(150), Y]), atol=1e-5)
+        assert set(column("certified", str)) == {"true"}
+        assert results()["kernel"] == {"name": "rbf", "parameters": {"gamma": pytest.approx(0.25)}}
+        assert "rbf, gamma = 0.25" in printed.out
+
+    def test_a_shuffled_precomputed_kernel_agrees_with_refits(self, launch):
+        x = standardised()
+        gram, rows = x[:, :4] @ x[:, :4].T, np.random.default_rng(0).permutation(150)[:60]
+        table = np.column_stack([np.arange(1, 151), gram])
+        write_libsvm("train.svm", table[rows], Y[rows], base=0)
+        write_libsvm("test.svm", table, Y, base=0)
+        data = "--config.data.train=train.svm --config.data.test=test.svm"
+        launch(f"{LOO} {PRECOMPUTED} {data} --config.loo.rows=[0,7,59]")
+        peer = logistic_regression(x[rows], Y[rows])
+        model = jaxmc.load(OUT / "model.npz")
+        np.testing.assert_allclose(jaxmc.scores(model, gram), x @ peer.coef_.T, atol=2e-3)
+        assert results()["test_error"] == pytest.approx(1 - peer.score(x, Y))
+        for at, k in enumerate([0, 7, 59]):
+            others, label = np.delete(rows, k), Y[rows[k]]
+            refit = logistic_regression(x[others], Y[others]).coef_
+            scores = refit @ x[rows[k]]
+            exact = scores[label] - np.delete(scores, label).max()
+            assert abs(column("margin")[at] - exact) <= column("score_error")[at] + 1e-6
+            assert np.linalg.norm(refit - peer.coef_) <= column("distance_bound")[at] + 1e-6
+
+    def test_a_rough_block_norm_fit_certifies_only_exact_predictions(self, launch):
+        def run(flags, status=0):
+            launch(f"{COMPOSITE} --config.bounds.risk=false --overwrite {flags}", status)
+            return column("prediction"), column("certified", str) == "true"
+
+        exact, certified = run("--config.model.norm_order=1.5 --config.solver.tol=1e-10")
+        assert certified.all()
+        params = jaxmc.load(OUT / "model.npz").params
+        scores, lengths = standardised() @ params, np.linalg.norm(params, axis=0)
+        losses = np.log(np.exp(scores).sum(axis=1)) - scores[np.arange(150), Y]
+        objective = losses.sum() + np.linalg.norm(lengths, 1.5) ** 2 / 2
+        assert results()["primal_value"] == pytest.approx(objective / 150)
+        counts = []
+        for steps in (1, 3, 4, 5):
+            flags = f"--config.solver.tol=1e-14 --config.solver.max_steps={steps}"
+            rough, certified = run(f"--config.model.norm_order=1.5 {flags}", status=3)
+            np.testing.assert_array_equal(rough[certified], exact[certified])
+            counts.append(certified.sum())
+        assert any(0 < count < 150 for count in counts)
+        assert not run("--config.model.norm_order=1")[1].any()
 
     def test_float32_leaves_the_settings_as_they_were(self, launch):
         launch("--config.dtype=float32")
@@ -306,6 +365,26 @@ def test_formulas_in_labels_and_names_stay_text(launch):
         (f"{LOO} --config.loo.rows=[150]", "", "rows are 0 to 149"),
         (f"{LOO} --config.loo.rows=151", "", "asks for 151 rows"),
         (f"{LOO} --config.dtype=float32 --config.loo.score_tol=1e-50", "", "loo.score_tol"),
+        (f"{LOO} --config.model.norm_order=1", "", "leave-one-out needs norm_order > 1"),
+        ("--config.model.norm_order=1 --config.solver.method=dual_ascent", "", '"alternating"'),
+        (f"{COMPOSITE} --config.solver.method=decomposition", "", 'use "newton" or "primal"'),
+        (
+            "--config.model.loss=lee_lin_wahba --config.model.norm_order=1.5",
+            "",
+            '"lee_lin_wahba" needs norm_order 2',
+        ),
+        ("--config.model.loss=lq_hinge --config.model.order=1", "", "order must be above 1"),
+        (f"{PRECOMPUTED} --config.data.train=a.svm", "1 1:1\n2 1:2", "line 1: index 0 is missing"),
+        (
+            f"{PRECOMPUTED} --config.data.train=a.svm",
+            "1 0:1 1:1 2:3\n2 0:2 1:3 2:1",
+            "a.svm: the kernel must be positive semidefinite",
+        ),
+        (
+            "--config.model.kernel=rbf --config.model.gram_budget=1e15 --config.data.train=a.svm",
+            "1 1:1\n" + "2\n" * 500_000,
+            "lower gram_budget",
+        ),
         ("--workdir=iris.toml/out", "", "not a writable folder"),
         ("--config.data.train=digit", "", "one of digits"),
         ("--config.data.train=.", "", "cannot be read"),
