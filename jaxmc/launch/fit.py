@@ -97,6 +97,7 @@ def describe(job: Job, solution: Solution, loo: jaxmc.LeaveOneOut | None = None)
         "norm_order": job.config.model.norm_order,
         "kernel": _kernel(job),
         "num_support_vectors": len(model.params) if model and model.support else None,
+        "fitted_to_data": _fitted_to_data(job),
         "primal_value": float(solution.primal_value),
         "dual_value": float(solution.dual_value),
         "gap": float(solution.gap),
@@ -109,10 +110,20 @@ def describe(job: Job, solution: Solution, loo: jaxmc.LeaveOneOut | None = None)
         if split is not None:
             results[f"{name}_error"] = error = _error(job, solution, split) if model else np.nan
             summary.append((f"{name} error", f"{error:.2%}"))
-    applicable = bounds.applicable(job.problem, solution, loo) if model else {}
+    applicable = _bounds(job, solution, loo) if model and status != jaxmc.Status.NOT_CONVEX else {}
     results["bounds"] = {name: record(bound) for name, bound in applicable.items()}
     shortfalls = [] if converged else [f"the fit did not converge. {status.advice}"]
     return Report(model, results, {}, {}, summary, shortfalls)
+
+
+def _bounds(job: Job, solution: Solution, loo: jaxmc.LeaveOneOut | None) -> dict[str, bounds.Bound]:
+    found, table = bounds.applicable(job.problem, solution, loo), job.config.bounds
+    if table.risk:
+        key = jax.random.key(job.config.seed)
+        found |= bounds.applicable_risk(
+            job.problem, solution, key, delta=table.delta, draws=table.draws
+        )
+    return found
 
 
 def _model(job: Job, solution: Solution) -> Model:
@@ -131,6 +142,15 @@ def _kernel(job: Job) -> dict[str, Any] | None:
     if table.kernel == "none":
         return None
     return {"name": table.kernel, "parameters": kernel_parameters(table, job.train.x)}
+
+
+def _fitted_to_data(job: Job) -> list[str]:
+    """The keys that make the feature map depend on the rows. Every bound takes it for fixed."""
+    fitted = {
+        "data.scale": job.config.data.scale in ("standard", "max_abs"),
+        "model.gamma": job.config.model.parameters.get("gamma") == "scale",
+    }
+    return [key for key in fitted if fitted[key]]
 
 
 def _summary(job: Job, results: dict[str, Any]) -> list[tuple[str, str]]:

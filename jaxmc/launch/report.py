@@ -84,18 +84,41 @@ def to_table(lines: Sequence[Sequence[str]]) -> str:
 
 
 def to_text(report: Report) -> str:
-    """The summary, then each bound beside what was measured."""
+    """The summary, the bounds on leave-one-out, and those on the risk."""
+    bounds = report.results.get("bounds", {}).values()
+    parts = [to_table(report.summary)]
+    if loo := [bound for bound in bounds if bound["kind"] != "risk"]:
+        parts.append(_loo_table(loo))
+    if risk := [bound for bound in bounds if bound["kind"] == "risk"]:
+        parts.append(_risk_table(risk, report.results["fitted_to_data"]))
+    return "\n\n".join(parts)
+
+
+def _risk_table(bounds: list[dict[str, Any]], fitted: list[str]) -> str:
+    delta = float(bounds[0]["terms"]["delta"])
+    lines = [(f"bound, each with probability 1 - {delta:g}", "value", "error on new rows at most")]
+    lines += [(bound["source"], f"{bound['value']:.4g}", _error_bound(bound)) for bound in bounds]
+    caveat = f"\nThese take {' and '.join(fitted)} for fixed, not fitted to the training rows."
+    return to_table(lines) + (caveat if fitted else "")
+
+
+def _error_bound(bound: dict[str, Any]) -> str:
+    if bound["error_bound"] is None:
+        return "-"
+    return "vacuous" if bound["vacuous"] else f"{bound['error_bound']:.2%}"
+
+
+def _loo_table(bounds: list[dict[str, Any]]) -> str:
     lines = [("bound", "on", "measured", "at most", "LOO error at most")]
-    for bound in report.results.get("bounds", {}).values():
-        measured = error = "-"
+    for bound in bounds:
+        measured = "-"
         if bound["measured_interval"] is not None:
             measured = format_interval(bound["measured_interval"], ".4g")
         elif bound["measured"] is not None:
             measured = f"{bound['measured']:.4g}"
-        if bound["error_bound"] is not None:
-            error = "vacuous" if bound["vacuous"] else f"{bound['error_bound']:.2%}"
+        error = _error_bound(bound)
         lines.append((bound["source"], bound["quantity"], measured, f"{bound['value']:.4g}", error))
-    return to_table(report.summary) + ("\n\n" + to_table(lines) if len(lines) > 1 else "")
+    return to_table(lines)
 
 
 def format_interval(ends: Sequence[float], spec: str) -> str:

@@ -5,6 +5,7 @@ import dataclasses
 import errno
 import json
 import os
+import re
 from pathlib import Path
 
 import jax
@@ -167,6 +168,20 @@ class TestRuns:
         expected = float(jaxmc.primal_objective(problem, params))
         assert results()["primal_value"] == pytest.approx(expected)
         assert column("loss").mean() + 0.05 * (params**2).sum() == pytest.approx(expected)
+
+    def test_risk_bounds_follow_the_seed_and_their_table(self, launch):
+        printed = launch("--config.seed=3 --config.bounds.delta=0.2")
+        problem = jaxmc.make_problem(standardised(), Y, loss=jaxmc.MaxEnt(), C=1.0)
+        key = jax.random.key(3)
+        expected = jaxmc.bounds.applicable_risk(problem, jaxmc.solve(problem), key, delta=0.2)
+        found = {name: b for name, b in results()["bounds"].items() if b["kind"] == "risk"}
+        assert found.keys() == expected.keys() != set()
+        for name, bound in found.items():
+            assert bound["value"] == pytest.approx(expected[name].value)
+            assert (bound["vacuous"], bound["measured"]) == (True, None)
+            assert re.search(re.escape(bound["source"]) + r" +[\d.]+ +vacuous", printed.out)
+        assert results()["fitted_to_data"] == ["data.scale"]
+        assert "take data.scale for fixed" in printed.out
 
     def test_an_rbf_model_agrees_with_scikit_learn_on_its_features(self, launch):
         printed = launch(
