@@ -26,6 +26,7 @@ IRIS = """
 experiment = "fit"
 data = { train = "iris", scale = "standard" }
 model = { loss = "max_ent", C = 1 }
+bounds = { risk = false }
 """
 LOO = "--config.experiment=leave_one_out"
 PRECOMPUTED = "--config.model.kernel=precomputed --config.data.scale=none"
@@ -170,7 +171,7 @@ class TestRuns:
         assert column("loss").mean() + 0.05 * (params**2).sum() == pytest.approx(expected)
 
     def test_risk_bounds_follow_the_seed_and_their_table(self, launch):
-        printed = launch("--config.seed=3 --config.bounds.delta=0.2")
+        printed = launch("--config.bounds.risk=true --config.seed=3 --config.bounds.delta=0.2")
         problem = jaxmc.make_problem(standardised(), Y, loss=jaxmc.MaxEnt(), C=1.0)
         key = jax.random.key(3)
         expected = jaxmc.bounds.applicable_risk(problem, jaxmc.solve(problem), key, delta=0.2)
@@ -184,9 +185,7 @@ class TestRuns:
         assert "take data.scale for fixed" in printed.out
 
     def test_an_rbf_model_agrees_with_scikit_learn_on_its_features(self, launch):
-        printed = launch(
-            "--config.model.kernel=rbf --config.solver.tol=1e-12 --config.bounds.risk=false"
-        )
+        printed = launch("--config.model.kernel=rbf --config.solver.tol=1e-12")
         # Four standardised columns make the default gamma 1/4.
         values, vectors = np.linalg.eigh(rbf_kernel(standardised()[:, :4], gamma=0.25) + 1)
         x = vectors * np.sqrt(values.clip(0))
@@ -220,7 +219,7 @@ class TestRuns:
 
     def test_a_rough_block_norm_fit_certifies_only_exact_predictions(self, launch):
         def run(flags, status=0):
-            launch(f"{COMPOSITE} --config.bounds.risk=false --overwrite {flags}", status)
+            launch(f"{COMPOSITE} --overwrite {flags}", status)
             return column("prediction"), column("certified", str) == "true"
 
         exact, certified = run("--config.model.norm_order=1.5 --config.solver.tol=1e-10")
