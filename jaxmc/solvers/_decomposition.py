@@ -21,6 +21,8 @@ _MOST_ROWS = 4096
 class _State(NamedTuple):
     dual: Array
     beta: Array
+    multipliers: Array
+    """NaN outside the last working set."""
 
 
 @jax.tree_util.register_static
@@ -35,15 +37,18 @@ class Decomposition(DualSolver):
     _default_max_steps: ClassVar[int] = 1000
 
     def _init(self, problem: Problem, params: Array, dual: Array) -> _State:
-        return _State(dual, first_beta(problem, params))
+        return _State(dual, first_beta(problem, params), jnp.full_like(dual, jnp.nan))
 
     def _step(self, problem: Problem, state: _State) -> _State:
         vector = problem._dual_vector(state.dual)
         beta = next_beta(problem, state.beta, vector, state.dual)
         scores = problem.features.scores(vector) * beta
         rows = _working_set(problem, state.dual, scores)
-        dual = _splitting.improve(problem._take(rows), state.dual[rows], scores[rows], beta)
-        return _State(state.dual.at[rows].set(dual), beta)
+        dual, multipliers = _splitting.improve(
+            problem._take(rows), state.dual[rows], scores[rows], beta, state.multipliers[rows]
+        )
+        unknown = jnp.full_like(state.dual, jnp.nan)
+        return _State(state.dual.at[rows].set(dual), beta, unknown.at[rows].set(multipliers))
 
     def _propose(self, problem: Problem, state: _State) -> tuple[Array, Array]:
         return problem.features.combine(problem._coefficients(state.dual)) * state.beta, state.dual

@@ -24,11 +24,17 @@ _POWER_STEPS = 6
 _RELAXATION = 1.4
 _SHRINK = 0.01
 _MAX_STEPS = 200
-_BALANCE = 0.5
+_BALANCE = 0.25
 
 
-def improve(problem: Problem, dual: Array, scores: Array, beta: Array) -> Array:
-    """A better dual, given the scores at this one. Other rows may have a part in those."""
+def improve(
+    problem: Problem, dual: Array, scores: Array, beta: Array, multipliers: Array
+) -> tuple[Array, Array]:
+    """A better dual, given the scores at this one, in which other rows may have a part.
+
+    `multipliers` estimate the violations at the optimum, and are NaN where unknown. Theirs is a
+    far better start than the violations of an inexact dual, so new ones are returned too.
+    """
     features, loss, costs = problem.features, problem._row_loss, problem._row_costs[:, None]
     own = own_curvatures(problem)[:, None]
     lengths = costs * features.norms[:, None]
@@ -36,11 +42,12 @@ def improve(problem: Problem, dual: Array, scores: Array, beta: Array) -> Array:
     margins = problem._on_rivals(problem._violations(jnp.zeros_like(dual)))
     start = jnp.where(free, -dual.sum(1, keepdims=True), dual)
     slope = margins + problem._relative_scores(scores)
+    multipliers = jnp.where(jnp.isnan(multipliers), slope, multipliers)
 
     # The penalty ρ must cover the curvature that is left, and should balance slopes and masses.
     factor, rest = _low_rank(problem)
     masses = jnp.maximum(norm(lengths * start), 0.1 * norm(lengths / jnp.maximum(own, 1)))
-    balance = norm(lengths / own * slope) / masses
+    balance = norm(lengths / own * multipliers) / masses
     penalty = jnp.maximum(beta.max() * rest, _BALANCE * balance)
     damp = _damping(factor, penalty / beta.max(), lengths)
     step = 1 / (penalty * own)
@@ -55,7 +62,9 @@ def improve(problem: Problem, dual: Array, scores: Array, beta: Array) -> Array:
         mean = push.mean(1, keepdims=True) if loss._centered else -u.mean(1, keepdims=True)
         return _RELAXATION * (mean + damp(less_mean(push)))
 
-    return respond(fixed_point(residual, start + step * slope, lengths, _SHRINK, _MAX_STEPS))
+    point = fixed_point(residual, start + step * multipliers, lengths, _SHRINK, _MAX_STEPS)
+    dual = respond(point)
+    return dual, jnp.where(free, 0, point - dual) / step
 
 
 def _low_rank(problem: Problem) -> tuple[Array, Array]:
