@@ -145,6 +145,13 @@ def amend(
     )
 
 
+def amend_support(part: Problem, full: Certificate, dual: Array, removed: Array) -> Certificate:
+    """The same for a kernel. `part` has all rows where the parameters or either dual are not zero,
+    and `full` has its parameters on those rows. The other rows add at most their old terms."""
+    found = _certify(part._without(removed), full.params, dual)
+    return found._replace(loss_gap=found.loss_gap + full.loss_gap)
+
+
 def duality_gap(problem: Problem, params: ArrayLike, dual: ArrayLike) -> Array:
     """A bound on P(params) - D(dual), and so on P(params) - min P; +inf for an infeasible dual.
 
@@ -185,10 +192,11 @@ def _certify(problem: Problem, params: Array, dual: Array | None) -> Certificate
 
     dual_params, dual_error = _dual_params(problem, terms)
     residual = params / beta - dual_params
-    residual_lengths = features.bounded_lengths(residual)
     # This covers the division, the subtraction, and that of `Certificate.center`.
     sizes = features.magnitude(params / jnp.sqrt(beta)) + features.magnitude(dual_params)
     widen = 1 + gamma(problem.num_rows + params.size, dtype)
+    residual_error = widen * (dual_error + gamma(4, dtype) * sizes)
+    residual_lengths = features.rough_lengths(residual, residual_error / 8)
 
     convex = terms.convex & _is_real(lengths, length_errors) & _is_real(*residual_lengths)
     imbalance, allowance = None, terms.allowance
@@ -204,7 +212,7 @@ def _certify(problem: Problem, params: Array, dual: Array | None) -> Certificate
         primal_value=problem._objective(losses, regularizer.value(lengths**2)),
         residual=residual,
         residual_norm=_weighted_norm(*residual_lengths, beta),
-        residual_error=widen * (dual_error + gamma(4, dtype) * sizes),
+        residual_error=residual_error,
         loss_gap=terms.gap,
         imbalance=imbalance,
         allowance=allowance,

@@ -81,6 +81,11 @@ class Features(abc.ABC):
         """The length of each class block, and a bound on its error. The bound is NaN if a squared
         length is clearly negative. `scores`, if known, are `bounded_scores(params)`."""
 
+    def rough_lengths(self, params: Array, negligible: Array) -> tuple[Array, Array]:
+        """`bounded_lengths`, which may add an error of norm `negligible` to save work."""
+        del negligible
+        return self.bounded_lengths(params)
+
     @abc.abstractmethod
     def magnitude(self, params: Array) -> Array:
         """Changing each parameter by a relative δ moves W by at most δ times this."""

@@ -16,7 +16,10 @@ from jaxmc._rounding import Product, bounded_matmul, gamma, is_double, matmul, n
 from jaxmc.features._base import Features
 from jaxmc.kernels import Kernel, _Function
 
-_BLOCK_ENTRIES = 2**21
+# A block should stay in a CPU's cache, but have enough rows for a fast product if memory allows.
+_BLOCK_ENTRIES = 2**19
+_BLOCK_ROWS = 64
+_MAX_BLOCK_ENTRIES = 2**23
 
 
 @register_variant
@@ -108,6 +111,13 @@ class Gram(Features):
         slack = high - root(squares - error) + gamma(4, self.dtype) * high
         return root(squares), jnp.where(squares < -tolerance, jnp.nan, slack)
 
+    def rough_lengths(self, params: Array, negligible: Array) -> tuple[Array, Array]:
+        widen = 1 + gamma(self.width + 8, self.dtype) + self.norm_error
+        sums = widen * (self._sums(params) + underflow(self.width, self.dtype))
+        return jax.lax.cond(
+            norm(sums) <= negligible, lambda: (0 * sums, sums), lambda: self.bounded_lengths(params)
+        )
+
     def magnitude(self, params: Array) -> Array:
         return (1 + self.norm_error) * norm(self._sums(params))
 
@@ -139,7 +149,8 @@ def row_entries(kernel: Kernel, z: Array) -> int:
 
 def in_blocks(function: Callable[[Array], Any], num_rows: int, entries: int) -> Any:
     """`function(arange(num_rows))`, a block of rows at a time, when each holds `entries`."""
-    blocks = -(-num_rows // max(_BLOCK_ENTRIES // max(entries, 1), 1))
+    budget = min(max(_BLOCK_ENTRIES, _BLOCK_ROWS * entries), _MAX_BLOCK_ENTRIES)
+    blocks = -(-num_rows // max(budget // max(entries, 1), 1))
     if blocks <= 1:
         return function(jnp.arange(num_rows))
     size = -(-num_rows // blocks)

@@ -90,7 +90,7 @@ def _fast_paths(job: Job) -> None:
     elif problem.loss._piecewise_linear:
         pairs = Pairs(problem, job.full)
         if 2 * pairs.num_free <= _pivoting.MAX_SIZE:
-            if np.isinf(job.score_tol) and not problem.features.implicit:
+            if np.isinf(job.score_tol):
                 _dual_screen.screen_rows(job, pairs)
             _pivoting.refit_rows(job, pairs)
 

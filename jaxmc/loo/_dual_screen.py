@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc._certificate import Certificate, amend
+from jaxmc._certificate import Certificate, amend, amend_support
 from jaxmc.loo._ball import Ball, certified_ball
 from jaxmc.loo._job import Job
 from jaxmc.loo._lanes import CHUNK, count_lanes, count_threads, each_lane, in_batches, in_chunks
@@ -25,6 +25,7 @@ _SIZE_PER_FREE_PAIR = 1.25
 _PENALTY = 0.3
 _RELAXATION = 1.8
 _STEPS = 16
+_MAX_SUPPORT = 4096
 
 
 class _Shared(NamedTuple):
@@ -33,26 +34,34 @@ class _Shared(NamedTuple):
     """(Q + penalties)⁻¹."""
     penalties: Any
     rows: Any
-    """Distinct rows, among them those of all variables."""
+    """Distinct rows, among them those of all variables, and a kernel's support vectors."""
     slots: Any
     """Each variable's position in `rows`."""
 
 
 def screen_rows(job: Job, pairs: Pairs) -> None:
     """Screens the pending rows, where a working set is much smaller than the data."""
-    problem, size = job.problem, pairs.size(_SIZE_PER_FREE_PAIR)
-    if 4 * size > problem.num_rows or not len(job.pending()):
+    problem, size, pending = job.problem, pairs.size(_SIZE_PER_FREE_PAIR), job.pending()
+    implicit = problem.features.implicit
+    if not len(pending) or (4 * size > problem.num_rows and not implicit):
         return
     variables = pairs.working_set(size, [])
+    used = np.unique(variables.row)
+    if implicit:
+        support = np.asarray(job.full.params).any(1) | np.asarray(job.full.dual).any(1)
+        used = np.union1d(np.union1d(used, pending), np.flatnonzero(support))
+        size = min(128 * -(-len(used) // 128), problem.num_rows)
+        if size > _MAX_SUPPORT:
+            return
+    rows = np.concatenate([used, np.setdiff1d(np.arange(2 * size), used)])[:size]
     penalties = _PENALTY * np.where(variables.scale > 0, variables.scale, 1)
     inverse = np.linalg.inv(pairs.gram(variables) + np.diag(penalties))
-    used, slots = np.unique(variables.row, return_inverse=True)
-    rows = np.concatenate([used, np.setdiff1d(np.arange(2 * size), used)])[:size]
+    slots = np.searchsorted(used, variables.row)
     shared = to_device(_Shared(variables, inverse, penalties, rows, slots), problem.dtype)
 
     lanes = count_lanes(problem, 8 * size * problem.num_classes)
     kernel = functools.partial(_screen_chunk, problem, job.full, shared, lanes)
-    chunks = in_chunks(kernel, job.pending(), max(4 * CHUNK, lanes), count_threads(problem))
+    chunks = in_chunks(kernel, pending, max(4 * CHUNK, lanes), count_threads(problem))
     for chunk, balls in chunks:
         job.record(chunk, balls, refitted=False)
 
@@ -85,12 +94,19 @@ def _moves(problem: Problem, shared: _Shared, rows: Array, alphas: Array) -> Arr
 def _screen_chunk(
     problem: Problem, full: Certificate, shared: _Shared, lanes: int, rows: Array, num_real: Array
 ) -> Ball:
-    variables = shared.variables
+    variables, part = shared.variables, problem._take(shared.rows)
 
     def lane(row: Array, moves: Array) -> Ball:
         dual = full.dual[shared.rows].at[shared.slots].add(variables.dual_changes(problem, moves))
-        found = amend(problem, full, shared.rows, dual, row)
-        return certified_ball(problem, full, row, found)._replace(final=jnp.array(False))
+        if problem.features.implicit:
+            slot, own = (
+                jnp.argmax(shared.rows == row),
+                full._replace(params=full.params[shared.rows]),
+            )
+            ball = certified_ball(part, own, slot, amend_support(part, own, dual, slot))
+        else:
+            ball = certified_ball(problem, full, row, amend(problem, full, shared.rows, dual, row))
+        return ball._replace(final=jnp.array(False))
 
     moves = _moves(problem, shared, rows, problem._take(rows)._coefficients(full.dual[rows]))
     return in_batches(

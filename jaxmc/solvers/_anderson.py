@@ -11,7 +11,7 @@ from jaxmc._rounding import matmul
 from jaxmc.solvers._base import select
 from jaxmc.solvers._hessian import cholesky, factor_solve
 
-_MEMORY = 10
+_MEMORY = 8
 _DAMPING = 1e-6
 # An extrapolated point is dropped if its squared residual is this many times the least so far.
 _SETBACK = 4.0
@@ -24,25 +24,29 @@ class _State(NamedTuple):
     residual: Array
     image_changes: Array
     residual_changes: Array
+    products: Array
+    """The inner products of `residual_changes`."""
     known: Array
     """The accepted points since the history was last dropped."""
     size: Array
     least: Array
-    goal: Array
+    first: Array
+    reference: Array
     steps: Array
 
 
 def fixed_point(
-    residual_at: Callable[[Array], Array],
+    residual_at: Callable[[Array], tuple[Array, Array]],
     start: Array,
     scales: Array,
     shrink: float,
     max_steps: int,
 ) -> Array:
-    """Iterates until the norm of `scales * residual` has fallen by the factor `shrink`."""
+    """Iterates until the norm of `scales * residual` is `shrink` times its first, and at most
+    that share of the length that `residual_at` returns beside it."""
 
     def step(s: _State) -> _State:
-        move = residual_at(s.trial)
+        move, length = residual_at(s.trial)
         image, residual = s.trial + move, (scales * move).ravel()
         size, slot = (residual**2).sum(), s.steps % _MEMORY
         accepted = (s.known < 2) | (size <= _SETBACK * s.least)
@@ -52,10 +56,12 @@ def fixed_point(
         used = (slot - jnp.arange(_MEMORY)) % _MEMORY < known - 1
 
         # Damping by the residual keeps the weights small where the residual barely changes.
-        products = jnp.where(used & used[:, None], matmul(residual_changes, residual_changes.T), 0)
-        ridge = _DAMPING * (jnp.diagonal(products) + size) + jnp.finfo(size.dtype).tiny
+        newest = matmul(residual_changes, residual - s.residual)
+        products = s.products.at[slot].set(newest).at[:, slot].set(newest)
+        system = jnp.where(used & used[:, None], products, 0)
+        ridge = _DAMPING * (jnp.diagonal(system) + size) + jnp.finfo(size.dtype).tiny
         targets = jnp.where(used, matmul(residual_changes, residual), 0)
-        weights = jnp.nan_to_num(factor_solve(cholesky(products + jnp.diag(ridge)), targets))
+        weights = jnp.nan_to_num(factor_solve(cholesky(system + jnp.diag(ridge)), targets))
         image, residual, size = select(
             accepted, (image, residual, size), (s.image, s.residual, s.size)
         )
@@ -65,15 +71,23 @@ def fixed_point(
             residual,
             image_changes,
             residual_changes,
+            products,
             known,
             size,
             jnp.minimum(s.least, size),
-            jnp.where(s.steps == 0, shrink**2 * size, s.goal),
+            jnp.where(s.steps == 0, size, s.first),
+            jnp.where(accepted, length**2, s.reference),
             s.steps + 1,
         )
 
     history, zero = jnp.zeros((_MEMORY, start.size), start.dtype), jnp.zeros((), start.dtype)
-    count, unknown = jnp.array(0), zero + jnp.inf
-    first = _State(start, start, history[0], history, history, count, unknown, unknown, zero, count)
-    end = jax.lax.while_loop(lambda s: (s.size > s.goal) & (s.steps < max_steps), step, first)
-    return end.image
+    products = jnp.zeros((_MEMORY, _MEMORY), start.dtype)
+    count, inf = jnp.array(0), zero + jnp.inf
+    first = _State(
+        start, start, history[0], history, history, products, count, inf, inf, zero, zero, count
+    )
+
+    def unsolved(s: _State) -> Array:
+        return (s.size > shrink**2 * jnp.minimum(s.first, s.reference)) & (s.steps < max_steps)
+
+    return jax.lax.while_loop(unsolved, step, first).image

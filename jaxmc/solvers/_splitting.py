@@ -6,8 +6,6 @@ prox: the method of Davis and Yin. The variable u is the dual with -σ at the la
 α_i = -C·s_i·u_i has the same form in every row, and Σ_j u_ij = 0 joins the quadratic.
 """
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -19,12 +17,15 @@ from jaxmc.solvers._anderson import fixed_point
 from jaxmc.solvers._ascent import own_curvatures
 from jaxmc.solvers._hessian import cholesky
 
+# Products act on changes of the dual, so the rounding of this precision shrinks with them.
+_FAST = jnp.float32
 _RANK = 128
 _POWER_STEPS = 6
-_RELAXATION = 1.4
+_RELAXATION = 1.2
 _SHRINK = 0.01
 _MAX_STEPS = 200
 _BALANCE = 0.25
+_LEAST_PENALTY = 1e-5
 
 
 def improve(
@@ -35,9 +36,8 @@ def improve(
     `multipliers` estimate the violations at the optimum, and are NaN where unknown. Theirs is a
     far better start than the violations of an inexact dual, so new ones are returned too.
     """
-    features, loss, costs = problem.features, problem._row_loss, problem._row_costs[:, None]
-    own = own_curvatures(problem)[:, None]
-    lengths = costs * features.norms[:, None]
+    loss, dtype, norms = problem._row_loss, problem.dtype, problem.features.norms[:, None]
+    own, lengths = own_curvatures(problem)[:, None], problem._row_costs[:, None] * norms
     free = is_label(problem.labels, problem.num_classes) & (not loss._centered)
     margins = problem._on_rivals(problem._violations(jnp.zeros_like(dual)))
     start = jnp.where(free, -dual.sum(1, keepdims=True), dual)
@@ -45,59 +45,83 @@ def improve(
     multipliers = jnp.where(jnp.isnan(multipliers), slope, multipliers)
 
     # The penalty ρ must cover the curvature that is left, and should balance slopes and masses.
-    factor, rest = _low_rank(problem)
+    gram = _unit_gram(problem)
+    factor, rest = _low_rank(gram)
     masses = jnp.maximum(norm(lengths * start), 0.1 * norm(lengths / jnp.maximum(own, 1)))
     balance = norm(lengths / own * multipliers) / masses
-    penalty = jnp.maximum(beta.max() * rest, _BALANCE * balance)
-    damp = _damping(factor, penalty / beta.max(), lengths)
+    least = jnp.maximum(rest, _LEAST_PENALTY * norm(factor) ** 2)
+    penalty = jnp.maximum(beta.max() * least, _BALANCE * balance)
+    half = _woodbury(factor.astype(dtype), penalty / beta.max()).astype(_FAST)
+    across = half.T
     step = 1 / (penalty * own)
 
     def respond(point: Array) -> Array:
         return loss.prox(problem._on_rivals(point, -jnp.inf), step[:, 0])
 
-    def residual(point: Array) -> Array:
+    def residual(point: Array) -> tuple[Array, Array]:
         u = jnp.where(free, point, respond(point))
-        moved = features.scores(features.adjoint(costs * less_mean(start - u))) * beta
+        moved = norms * beta * _times(gram, lengths * less_mean(start - u))
         push = u - point + step * (slope + problem._relative_scores(moved))
         mean = push.mean(1, keepdims=True) if loss._centered else -u.mean(1, keepdims=True)
-        return _RELAXATION * (mean + damp(less_mean(push)))
+        push = less_mean(push)
+        damping = jnp.where(lengths > 0, _times(half, _times(across, lengths * push)) / lengths, 0)
+        return _RELAXATION * (mean + push - damping), norm(lengths * (u - start))
 
     point = fixed_point(residual, start + step * multipliers, lengths, _SHRINK, _MAX_STEPS)
-    dual = respond(point)
-    return dual, jnp.where(free, 0, point - dual) / step
+    found = respond(point)
+    multipliers = jnp.where(free, 0, point - found) / step
+    return _ascend(problem, gram, beta, slope, dual, found), multipliers
 
 
-def _low_rank(problem: Problem) -> tuple[Array, Array]:
-    """For the Gram matrix G of the rows at unit length, Nyström's B with B·Bᵀ <= G, and an
-    estimate of ‖G - B·Bᵀ‖."""
-    features, num_rows = problem.features, problem.num_rows
-    scales = jnp.where(problem._row_costs * features.norms > 0, 1 / features.norms, 0)[:, None]
+def _ascend(
+    problem: Problem, gram: Array, beta: Array, slope: Array, dual: Array, found: Array
+) -> Array:
+    """`found` if it is no worse than `dual`, and otherwise the best point on the way to it."""
+    loss, costs = problem._row_loss, problem._row_costs
+    change = problem.features.norms[:, None] * problem._coefficients(found - dual)
+    bend = (beta * change * _times(gram, change)).sum()
+    rises = ((found - dual) * slope).sum(1) - (loss._potential(found) - loss._potential(dual))
+    sizes = (dual * abs(slope)).sum(1) + loss._potential_size(dual)
+    rise = (costs * (rises + 16 * jnp.finfo(dual.dtype).eps * sizes)).sum()
+    share = jnp.where(rise > 0, rise / bend, 0)
+    return jnp.where(2 * rise >= bend, found, dual + share * (found - dual))
 
-    def times(vectors: Array) -> Array:
-        return scales * features.scores(features.adjoint(scales * vectors))
 
-    rank = min(_RANK, num_rows)
-    sample = jnp.arange(rank) * num_rows // rank
-    columns = scales * features.gram(jnp.arange(num_rows), sample) * scales[sample, 0]
+def _unit_gram(problem: Problem) -> Array:
+    """G: the Gram matrix of the rows at unit length, and zero for rows that have no effect."""
+    norms, rows = problem.features.norms, jnp.arange(problem.num_rows)
+    scales = jnp.where(problem._row_costs * norms > 0, 1 / norms, 0)
+    return (scales[:, None] * problem.features.gram(rows, rows) * scales).astype(_FAST)
+
+
+def _times(matrix: Array, vectors: Array) -> Array:
+    # CPUs are faster on whole vector registers.
+    padded = jnp.pad(vectors.astype(_FAST), ((0, 0), (0, -vectors.shape[1] % 8)))
+    return matmul(matrix, padded)[:, : vectors.shape[1]].astype(vectors.dtype)
+
+
+def _low_rank(gram: Array) -> tuple[Array, Array]:
+    """Nyström's B with B·Bᵀ <= G, and an estimate of ‖G - B·Bᵀ‖."""
+    rank = min(_RANK, len(gram))
+    columns = gram[jnp.arange(rank) * len(gram) // rank].T
     basis = matmul(columns, _inverse_root(matmul(columns.T, columns)))
-    image = times(basis)
+    basis = matmul(basis, _inverse_root(matmul(basis.T, basis)))
+    image = matmul(gram, basis)
     factor = matmul(image, _inverse_root(matmul(basis.T, image)))
 
     def power_step(_: Array, vector: Array) -> Array:
         vector /= norm(vector)
-        return times(vector) - matmul(factor, matmul(factor.T, vector))
+        return matmul(gram, vector) - matmul(factor, matmul(factor.T, vector))
 
     # Any start will do that has no pattern in common with the data.
-    vector = jnp.cos(jnp.arange(num_rows, dtype=problem.dtype) ** 1.5)[:, None]
+    vector = jnp.cos(jnp.arange(len(gram), dtype=_FAST) ** 1.5)
     return factor, norm(jax.lax.fori_loop(0, _POWER_STEPS, power_step, vector))
 
 
-def _damping(factor: Array, penalty: Array, lengths: Array) -> Callable[[Array], Array]:
-    """(I + B·Bᵀ/penalty)⁻¹ by Woodbury's identity, for rows that are scaled by `lengths`."""
+def _woodbury(factor: Array, penalty: Array) -> Array:
+    """H with I - H·Hᵀ = (I + B·Bᵀ/penalty)⁻¹."""
     core = matmul(factor.T, factor) + penalty * jnp.eye(factor.shape[1], dtype=factor.dtype)
-    half = matmul(factor, _inverse_root(core))
-    left, right = jnp.where(lengths > 0, half / lengths, 0), (lengths * half).T
-    return lambda vectors: vectors - matmul(left, matmul(right, vectors))
+    return matmul(factor, _inverse_root(core))
 
 
 def _inverse_root(matrix: Array) -> Array:
