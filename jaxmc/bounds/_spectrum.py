@@ -26,19 +26,16 @@ def largest_eigenvalue(features: Features) -> Array:
     def sizes(rows: Array) -> tuple[Array, Array]:
         return norm(rows, 1), jnp.abs(rows).sum(1)
 
-    def of_kernel(rows: Array) -> tuple[Array, Array]:
-        return sizes(features.gram(rows, jnp.arange(num_rows)))
-
     def of_rows(rows: Array) -> tuple[Array, Array]:
-        return sizes(features.scores(features.adjoint(jnp.eye(len(rows), dtype=dtype), rows)).T)
+        return sizes(features.gram(rows, jnp.arange(num_rows)))
 
     def of_columns(columns: Array) -> tuple[Array, Array]:
         units = jax.nn.one_hot(columns, width, dtype=dtype).T
         return sizes(features.combine(features.scores(features.lift(units))).T)
 
     if isinstance(features, Gram):
-        lengths, sums = features._in_blocks(of_kernel)
-    elif features.implicit or num_rows <= width:
+        lengths, sums = features._in_blocks(of_rows)
+    elif num_rows <= width:
         lengths, sums = in_blocks(of_rows, num_rows, num_rows + width)
     else:
         lengths, sums = in_blocks(of_columns, width, num_rows + width)
