@@ -256,7 +256,7 @@ def _dual_params(problem: Problem, terms: _LossTerms) -> tuple[Array, Array]:
     params, error = features.bounded_combine(problem._coefficients(terms.dual))
     rows = terms.dual_error + gamma(problem.num_classes + 4, dtype) * abs(terms.dual).sum(-1)
     error += 2**0.5 * (problem._row_costs * features.norms * rows).sum()
-    error += 4 * underflow(params.size + problem.num_rows, dtype) ** 0.5
+    error += 16 * underflow(params.size + problem.num_rows, dtype) ** 0.5
     return params, (1 + features.norm_error + gamma(problem.num_rows + 8, dtype)) * error
 
 

@@ -89,7 +89,8 @@ class RBF(Kernel):
 
     def _errors(self, z: Array) -> Array:
         exponents = ((z - z.mean(0)) ** 2).sum(1) * self.gamma
-        return _rounding.gamma(2 * z.shape[1] + 16, z.dtype) * (exponents + 0.25)
+        flushed = _rounding.underflow(8 * z.shape[1], z.dtype) * self.gamma
+        return _rounding.gamma(2 * z.shape[1] + 16, z.dtype) * (exponents + 0.25) + flushed
 
     def _checked(self, dtype: DTypeLike) -> Self:
         return type(self)(jnp.asarray(_inputs.as_scalar(self.gamma, "the kernel's gamma", dtype)))
@@ -107,10 +108,12 @@ class Polynomial(Kernel):
     name: ClassVar[str] = "polynomial"
 
     def _matrix(self, x: Array, z: Array) -> Array:
-        return (matmul(x, z.T) * self.gamma + self.coef0) ** self.degree
+        # Scaling the product instead would magnify what underflows in it.
+        scale = jnp.sqrt(jnp.asarray(self.gamma, x.dtype))
+        return (matmul(x * scale, (z * scale).T) + self.coef0) ** self.degree
 
     def _errors(self, z: Array) -> Array:
-        return _each_row(_rounding.gamma(self.degree * (z.shape[1] + 3), z.dtype) / 2, z)
+        return _each_row(_rounding.gamma(self.degree * (z.shape[1] + 6), z.dtype) / 2, z)
 
     def _checked(self, dtype: DTypeLike) -> Self:
         degree = _inputs.as_scalar(self.degree, "the kernel's degree", float)

@@ -14,7 +14,7 @@ from jaxmc._certificate import bounded_violations, certify
 from jaxmc.bounds._conditions import need, on_host, or_infinite
 from jaxmc.loo import LeaveOneOut
 from jaxmc.problem import Problem
-from jaxmc.solvers import Solution
+from jaxmc.solvers import Solution, Status
 from jaxmc.solvers._loop import starting_point
 
 
@@ -60,7 +60,8 @@ class Fit:
     @functools.cached_property
     def facts(self) -> Facts:
         self.need_strong_convexity()
-        return on_host(_facts(self.problem, *starting_point(self.problem, self.solution)))
+        point = starting_point(self.problem, self.solution)
+        return on_host(_facts(self.problem, *point, self.solution.status))
 
     def measured(self, name: str) -> dict[str, Any]:
         """The fields of `Bound` for the mean held-out "hinge" or "loss", if they are known."""
@@ -81,7 +82,7 @@ class Fit:
 
 
 @jax.jit
-def _facts(problem: Problem, params: Array, dual: Array) -> Facts:
+def _facts(problem: Problem, params: Array, dual: Array, status: Array) -> Facts:
     # The solution may be that of another lam or other weights, so it is certified afresh.
     found = certify(problem, params, dual)
     features, regularizer, weights = problem.features, problem._regularizer, problem.weights
@@ -111,7 +112,7 @@ def _facts(problem: Problem, params: Array, dual: Array) -> Facts:
         "squared_reach": widen * reach.max() ** 2,
         "separator": jnp.where(margin > 0, (norm / margin) ** 2, jnp.inf),
     }
-    proved = found.convex & (modulus > 0)
+    proved = found.convex & (status != int(Status.NOT_CONVEX)) & (modulus > 0)
     return Facts(
         **{name: or_infinite(bound, proved) for name, bound in bounds.items()},
         hard_margin=(weights == 1).all() & (kappa >= 1),

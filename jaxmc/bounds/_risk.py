@@ -17,11 +17,11 @@ from jax.typing import ArrayLike
 
 from jaxmc.bounds import _complexity, _sample
 from jaxmc.bounds._bound import Bound
-from jaxmc.bounds._conditions import NotApplicableError, namespace, or_infinite
+from jaxmc.bounds._conditions import NotApplicableError, namespace, on_host, or_infinite
 from jaxmc.bounds._sample import Sample
 from jaxmc.bounds._union import Union, make_union
 from jaxmc.problem import Problem
-from jaxmc.solvers import Solution
+from jaxmc.solvers import Solution, Status
 from jaxmc.solvers._loop import starting_point
 
 # The share of δ that is spent on the Monte-Carlo estimate.
@@ -44,7 +44,8 @@ def _theorem_5(
     ramps = xp.stack([xp.clip(1 - radius * sample.margins, 0, 1).mean() for radius in radii])
     complexities = 2 * np.sqrt(2 * np.pi) * slope * radii
     failure = union.delta * share * radius_share / union.choices
-    confidence = 3 * xp.sqrt(xp.log(2 / failure) / (2 * sample.num_rows))
+    with np.errstate(divide="ignore"):  # An infinite norm has no share of δ.
+        confidence = 3 * xp.sqrt(xp.log(2 / failure) / (2 * sample.num_rows))
     best = xp.argmin(ramps + complexities)
     radius = xp.asarray(radii)[best]
     terms = {
@@ -74,7 +75,9 @@ def _by_formula(
 
 
 def _read(problem: Problem, solution: Solution, key: Array | None = None, draws: int = 1) -> Sample:
-    return _sample.read(problem, starting_point(problem, solution)[0], key, draws)
+    sample = _sample.read(problem, starting_point(problem, solution)[0], key, draws)
+    convex = on_host(solution.status) != int(Status.NOT_CONVEX)
+    return sample._replace(norm=or_infinite(sample.norm, convex))
 
 
 def risk_by_gaussian_complexity(

@@ -171,7 +171,11 @@ def _large_scale_hinge_loss(fit: Fit) -> Bound:
     need(margin == 1, "the large-scale bound is for a margin of 1")
     fit.need_strong_convexity()
     hinge_problem = dataclasses.replace(fit.problem, loss=MaxHinge())
-    f = Fit(hinge_problem, solve(hinge_problem, init=fit.solution), None).facts
+    hinge = solve(hinge_problem, init=fit.solution)
+    # What either fit has shown against the kernel counts, and NOT_CONVEX is the highest status.
+    statuses = on_host((hinge.status, fit.solution.status))
+    hinge = dataclasses.replace(hinge, status=namespace(*statuses).maximum(*statuses))
+    f = Fit(hinge_problem, hinge, None).facts
     terms = {"hinge_objective": f.objective, "kappa": f.kappa, "excess": f.log_candidates / scale}
     value = or_infinite(sum(terms.values()), margin == 1)
     return _hinge_bound(fit, "Zhang (2004), large scale", value, **terms)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxmc._pytree import register_variant
 from jaxmc._rounding import Product, bounded_matmul, gamma, is_double, matmul, norm, root, underflow
@@ -63,9 +64,11 @@ class Gram(Features):
         return jnp.zeros((self.width, coefficients.shape[1]), self.dtype).at[rows].add(coefficients)
 
     def take(self, rows: Array) -> Self:
-        x = None if self.x is None else self.x[rows]
-        matrix = self.gram(rows, rows)
-        return type(self)(self.kernel, x, matrix, self.norms[rows], self.errors[rows])
+        x, errors = None if self.x is None else self.x[rows], self.errors[rows]
+        if self.matrix is None and x is not None:
+            # The rounding of an entry depends on the rows that it is computed with.
+            errors = jnp.maximum(errors, entry_errors(self.kernel, x, self.dtype))
+        return type(self)(self.kernel, x, self.gram(rows, rows), self.norms[rows], errors)
 
     def gram(self, rows: Array, others: Array) -> Array:
         if self.matrix is not None:
@@ -140,6 +143,12 @@ class Gram(Features):
         if self.x is None or self.matrix is not None:
             return in_blocks(function, self.width, self.width)
         return in_blocks(function, self.width, row_entries(self.kernel, self.x))
+
+
+def entry_errors(kernel: Kernel, z: Array, dtype: DTypeLike) -> Array:
+    """ε for entries that are computed from `z` and kept in `dtype`. Each of two rows answers for
+    half of that last rounding, and of the quarter of one that underflow can add."""
+    return kernel._errors(z).astype(dtype) + gamma(0.65, dtype)
 
 
 def row_entries(kernel: Kernel, z: Array) -> int:

@@ -9,12 +9,14 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxmc import _inputs
-from jaxmc._rounding import gamma, is_double, underflow
-from jaxmc.features._gram import Gram, in_blocks, row_entries
+from jaxmc._rounding import is_double, underflow
+from jaxmc.features._gram import Gram, entry_errors, in_blocks, row_entries
 from jaxmc.kernels import Kernel, Precomputed, _Function
 
-# A user's kernel has its eigenvalues checked on up to this many evenly spaced rows.
+# A user's kernel has its eigenvalues checked on up to this many evenly spaced rows, and if it is
+# stored, on a Krylov subspace of all rows.
 _CHECKED_ROWS = 1024
+_KRYLOV_STEPS = 24
 
 
 def make_gram(kernel: Kernel, x: Array, budget: float) -> Gram:
@@ -58,13 +60,12 @@ def _build(kernel: Kernel, x: Array, stored: bool, precision: DTypeLike) -> Gram
             num_rows,
             row_entries(kernel, x),
         )
-    diagonal = kernel._diagonal(x) if matrix is None else jnp.diagonal(matrix)
+    # Not the matrix's own diagonal, in which a distance of zero may have cancelled to any size.
+    diagonal = kernel._matrix(jnp.diagonal(x), x) if given else kernel._diagonal(wide).astype(dtype)
     # With this floor under the norms, an entry that underflows is off by a quarter of a rounding.
     floor = underflow(8 * x.shape[1], dtype) / float(jnp.finfo(dtype).eps)
     norms = jnp.where((diagonal != 0) | x.any(1), jnp.sqrt(diagonal + floor), 0)
-    # Each of two rows answers for half of that, and of the rounding of the stored entry.
-    errors = kernel._errors(wide).astype(dtype) + gamma(0.65, dtype)
-    return Gram(kernel, None if given else x, matrix, norms, errors)
+    return Gram(kernel, None if given else x, matrix, norms, entry_errors(kernel, wide, dtype))
 
 
 def _check(gram: Gram) -> None:
@@ -80,13 +81,31 @@ def _check(gram: Gram) -> None:
     matrix = np.asarray(_principal(gram, rows))
     _inputs.require(np.isfinite(matrix), "kernel", "finite", matrix)
     _require_symmetry(matrix, rows)
-    scales = np.where(norms > 0, norms, 1)[rows].astype(float)
-    least = np.linalg.eigvalsh(matrix / scales / scales[:, None])[0]
+    scales = np.where(norms > 0, norms, 1).astype(float)
+    least = np.linalg.eigvalsh(matrix / scales[rows] / scales[rows, None])[0]
+    if gram.matrix is not None and len(rows) < len(norms):
+        least = min(least, _least_on_krylov_space(np.asarray(gram.matrix), scales))
     if least < -_tolerance(matrix.dtype):
         raise ValueError(
             "kernel must be positive semidefinite, but its Gram matrix, scaled to a diagonal of 1, "
             f"has an eigenvalue of {least:.3g} or less"
         )
+
+
+def _least_on_krylov_space(matrix: np.ndarray, scales: np.ndarray) -> float:
+    """An upper bound on the least eigenvalue of the scaled matrix, which is close if that stands
+    apart. SciPy's solvers would run on to full accuracy."""
+    basis, images = np.zeros((2, len(matrix), _KRYLOV_STEPS))
+    vector = np.random.default_rng(0).normal(size=len(matrix))
+    for step in range(_KRYLOV_STEPS):
+        basis[:, step] = np.linalg.qr(np.column_stack([basis[:, :step], vector]))[0][:, step]
+        # einsum widens a float32 matrix without copying it.
+        vector = images[:, step] = np.einsum("ij,j->i", matrix, basis[:, step] / scales) / scales
+        if not np.isfinite(vector).all():
+            raise ValueError(
+                f"kernel must be finite, but is not in row {np.isfinite(vector).argmin()}"
+            )
+    return float(np.linalg.eigvalsh(basis.T @ images)[0])
 
 
 @jax.jit

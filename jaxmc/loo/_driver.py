@@ -17,7 +17,7 @@ from jaxmc.loo._result import LeaveOneOut, summarize
 from jaxmc.loo._working_set import Pairs
 from jaxmc.losses import MaxEnt
 from jaxmc.problem import Problem
-from jaxmc.solvers import Solution, Solver, _hessian, _loop
+from jaxmc.solvers import Solution, Solver, Status, _hessian, _loop
 
 # The share of the tolerance that the full solution's own error may use up.
 _POLISH = 0.1
@@ -59,11 +59,14 @@ def leave_one_out(
     require_uniqueness(problem)
     generic, max_steps = _loop.resolve(problem, solver, max_steps)
 
+    start = _loop.starting_point(problem, solution)
+    require_convexity(solution is None or solution.status != int(Status.NOT_CONVEX))
+
     with one_blas_thread():
         solution, full = _loop.solve_to(
             problem,
             generic,
-            *_loop.starting_point(problem, solution),
+            *start,
             np.array(_loop.default_tol(problem), problem.dtype),
             np.array(_POLISH * score_tol, problem.dtype),
             max_steps,
