@@ -1,12 +1,43 @@
+"""Nearly all of the suite's time is compilation, which is three times faster without optimisation.
+
+An optimising compiler rounds differently, so tests marked `rounding` are left for a second pass
+with `--optimized`. That option alone runs every test as users compile it.
+"""
+
+import os
+
 import jax
 import pytest
 
 jax.config.update("jax_enable_x64", True)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--optimized", action="store_true", help="compile as users do")
+
+
+def pytest_configure(config):
+    if config.getoption("--optimized"):
+        return
+    flags = os.environ.get("XLA_FLAGS", "")
+    quick = "--xla_backend_optimization_level=0"
+    if jax.__version_info__ < (0, 11):
+        quick += " --xla_cpu_use_fusion_emitters=false"
+    # XLA reads them once. The programs that tests start do not inherit them.
+    os.environ["XLA_FLAGS"] = f"{flags} {quick}"
+    jax.numpy.zeros(1).block_until_ready()
+    os.environ["XLA_FLAGS"] = flags
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--optimized"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("rounding")])
+        items[:] = [item for item in items if not item.get_closest_marker("rounding")]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_compilations(tmp_path_factory, worker_id):
-    """Most of the suite's time is compilation, so the workers of one run share theirs."""
+    """The workers of one run share theirs."""
     folder = tmp_path_factory.getbasetemp()
     folder = folder if worker_id == "master" else folder.parent
     jax.config.update("jax_compilation_cache_dir", str(folder / "compilations"))

@@ -1,5 +1,6 @@
 """Small problems, and their solutions by methods that share no code with jaxmc."""
 
+import contextlib
 import dataclasses
 import functools
 import warnings
@@ -25,6 +26,7 @@ FURTHER = {
 }
 # The sum of the squared hinges.
 COMPOSITE = jaxmc.Composite(lambda total: total, lambda t: jnp.maximum(1 - t, 0) ** 2)
+RBF = jaxmc.kernels.RBF(0.5)
 
 
 def gram(kernel, x, z):
@@ -275,11 +277,13 @@ def cvxpy_solver(case):
 
     def solve(values):
         weights.value = values
-        tight = 1e-13 if is_quadratic(case) else 1e-10
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # It reports "inaccurate" at 1e-12.
-            program.solve(cp.CLARABEL, tol_gap_abs=tight, tol_gap_rel=tight, tol_feas=tight)
-        return params.value
+        # It reports "inaccurate" at 1e-12, and now and then gives up short of its tolerance.
+        for tight in (1e-13, 1e-12) if is_quadratic(case) else (1e-10, 1e-9, 1e-8):
+            with warnings.catch_warnings(), contextlib.suppress(cp.SolverError):
+                warnings.simplefilter("ignore")
+                program.solve(cp.CLARABEL, tol_gap_abs=tight, tol_gap_rel=tight, tol_feas=tight)
+                return params.value
+        raise AssertionError("the reference did not converge")
 
     return solve
 
@@ -306,10 +310,27 @@ def newton(case):
     raise AssertionError("the reference did not converge")
 
 
+def least_squares(case):
+    """The optimal parameters of `COMPOSITE`, to rounding error: its active terms are quadratic."""
+    classes, params = np.eye(case.num_classes), cvxpy_solver(case)(case.weights)
+    for _ in range(5):
+        rows, rivals = np.nonzero(case.violations(case.phi @ params) > 0)
+        terms = case.phi[rows, :, None] * (classes[case.y[rows]] - classes[rivals])[:, None]
+        terms = terms.reshape(len(rows), params.size)
+        weighted = 2 * case.C * case.weights[rows] * terms.T
+        hessian = np.eye(params.size) + weighted @ terms
+        params = np.linalg.solve(hessian, weighted @ case.margins[rows, rivals]).reshape(
+            params.shape
+        )
+    return params
+
+
 def exact_solver(case):
     """A function from weights to parameters that are right to `ACCURACY`."""
     if case.loss.name == "max_ent" and case.norm_order == 2:
         return lambda weights: newton(case.but(weights=weights))
+    if case.loss is COMPOSITE and case.norm_order == 2:
+        return lambda weights: least_squares(case.but(weights=weights))
     return cvxpy_solver(case)
 
 

@@ -10,6 +10,7 @@ import jaxmc
 from jaxmc._certificate import certify
 from jaxmc.features._dense import Dense
 
+pytestmark = pytest.mark.rounding
 each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 

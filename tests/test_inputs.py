@@ -120,6 +120,7 @@ def test_a_column_times_ten_thousand(loss):
 
 @each_kind
 @pytest.mark.parametrize("power", [-66, -30, 30, 32, 58])
+@pytest.mark.rounding
 def test_extreme_units_in_float32(loss, power):
     """The same problem in other units, in which squares underflow."""
     case = make_case(loss)
@@ -268,8 +269,6 @@ def test_traced_labels_need_the_number_of_classes():
         ({"C": 1}, "exactly one of lam and C"),
         ({"loss": jaxmc.MaxHinge}, "loss must be an object"),
         ({"loss": jaxmc.MaxEnt(scale=0)}, "scale must be positive"),
-        ({"norm_order": 1.5}, "norm_order must be 2"),
-        ({"kernel": "rbf"}, "kernel must be None"),
     ],
 )
 def test_bad_input_is_named(arguments, message):

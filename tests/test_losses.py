@@ -4,15 +4,22 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from reference import LOSSES, make_case
+from reference import FURTHER, LOSSES, make_case
 
 import jaxmc
 from jaxmc import losses
 
-each_loss = pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
-each_function = pytest.mark.parametrize(
-    "function", [losses.sum_hinge, losses.max_hinge, losses.max_ent]
-)
+each_loss = pytest.mark.parametrize("loss", (LOSSES | FURTHER).values(), ids=LOSSES | FURTHER)
+# Each function of scores, with its values for the label 0 at (-1e8, 1e8, 0) and at a tie.
+EXTREMES = {
+    losses.sum_hinge: (3e8, 1),
+    losses.max_hinge: (2e8, 1),
+    losses.max_ent: (2e8, np.log(2)),
+    losses.lq_hinge: (5**0.5 * 1e8, 1),
+    losses.margin_squared_hinge: (4e16, 1),
+    losses.margin_logistic: (2e8, np.log(2)),
+}
+each_function = pytest.mark.parametrize("function", EXTREMES)
 
 
 def random_violations(seed, scale=2.0):
@@ -20,6 +27,11 @@ def random_violations(seed, scale=2.0):
     values = np.where(rng.random((40, 6)) < 0.25, -np.inf, scale * rng.normal(size=(40, 6)))
     values[0] = -np.inf
     return jnp.asarray(values)
+
+
+@jax.jit
+def prox(loss, point, step):
+    return loss.prox(point, step)
 
 
 def dot(dual, violations):
@@ -36,20 +48,37 @@ def test_values_worked_by_hand(transform):
     assert transform(losses.max_hinge)(scores, 0, mask=mask, cost=cost) == 1.5
     found = transform(losses.max_ent)(scores, 0, mask=mask, cost=cost, scale=2.0, margin=0.5)
     assert found == pytest.approx(np.log(1 + np.exp(1.0) + np.exp(-3.5)) / 2)
+    assert transform(losses.lq_hinge)(scores, 0) == pytest.approx(4.25**0.5)
+    assert transform(losses.margin_squared_hinge)(scores, 0, mask=mask, cost=cost) == 2.25
+    assert transform(losses.margin_logistic)(scores, 0) == pytest.approx(np.log(1 + np.e))
+    assert transform(losses.lee_lin_wahba)(scores, 0, cost=cost) == pytest.approx(4.0)
+
+
+def test_lee_lin_wahba_refuses_a_mask():
+    with pytest.raises(ValueError, match="no mask"):
+        losses.lee_lin_wahba(jnp.zeros(3), 0, mask=jnp.ones(3, bool))
+    with pytest.raises(ValueError, match="no mask"):
+        make_case("lee_lin_wahba").but(mask=np.ones((30, 4), bool)).problem()
+
+
+def test_the_order_of_lq_hinge_is_checked():
+    with pytest.raises(ValueError, match="order must be above 1"):
+        make_case(jaxmc.LqHinge(1.0)).problem()
 
 
 @each_loss
 def test_agrees_with_numpy_over_leading_axes(loss):
     case = make_case(loss)
     scores = np.random.default_rng(1).normal(size=(30, 4))
-    found = loss(
+    scores -= scores.mean(1, keepdims=True)
+    found = jax.jit(loss)(
         scores.reshape(5, 6, 4),
         case.y.reshape(5, 6),
-        mask=case.mask.reshape(5, 6, 4),
+        mask=None if case.mask is None else case.mask.reshape(5, 6, 4),
         cost=case.cost.reshape(5, 6, 4),
     )
     np.testing.assert_allclose(found.ravel(), case.losses(scores), rtol=1e-13)
-    mapped = jax.vmap(lambda f, y, m, c: loss(f, y, mask=m, cost=c))
+    mapped = jax.jit(jax.vmap(lambda f, y, m, c: loss(f, y, mask=m, cost=c)))
     np.testing.assert_allclose(mapped(scores, case.y, case.mask, case.cost), found.ravel(), 1e-13)
 
 
@@ -65,15 +94,17 @@ def test_fenchel_young(loss):
     best = loss.maximizer(v)
     np.testing.assert_allclose(loss.value(v) + loss.conjugate(best), dot(best, v), atol=1e-13)
     np.testing.assert_allclose(jax.grad(lambda v: loss.value(v).sum())(v), best, atol=1e-13)
-    other = loss.prox(v / 3 + 0.2, 1.0)
+    other = prox(loss, v / 3 + 0.2, 1.0)
     assert np.all(loss.value(v) + loss.conjugate(other) >= dot(other, v) - 1e-13)
 
 
 @each_loss
 def test_conjugate_is_infinite_outside_its_domain(loss):
     assert loss.conjugate(jnp.array([-1e-9, 0.5])) == np.inf
-    assert loss.conjugate(jnp.array([1 + 1e-9, 0.0])) == np.inf
-    assert np.isfinite(loss.conjugate(jnp.array([0.7, 0.7]))) == (loss.name == "sum_hinge")
+    unbounded = loss.name == "margin_squared_hinge"
+    assert np.isfinite(loss.conjugate(jnp.array([1 + 1e-9, 0.0]))) == unbounded
+    box = loss.name in ("sum_hinge", "lee_lin_wahba")
+    assert np.isfinite(loss.conjugate(jnp.array([0.7, 0.7]))) == (box or unbounded)
 
 
 @each_loss
@@ -82,12 +113,20 @@ def test_prox_agrees_with_cvxpy(loss, step):
     point = np.random.default_rng(2).normal(size=(8, 5)) * np.geomspace(0.05, 5, 8)[:, None]
     a = cp.Variable(point.shape, nonneg=True)
     objective = cp.sum_squares(a - point) / 2
-    if loss.smooth:
-        entropy = cp.sum(cp.entr(a)) + cp.sum(cp.entr(1 - cp.sum(a, axis=1)))
-        objective -= step / loss.scale * entropy
-    used = a if loss.name == "sum_hinge" else cp.sum(a, axis=1)
+    used = total = cp.sum(a, axis=1)
+    match loss.name:
+        case "max_ent":
+            objective -= step / loss.scale * (cp.sum(cp.entr(a)) + cp.sum(cp.entr(1 - total)))
+        case "margin_logistic":
+            objective += step * cp.sum(total - cp.entr(total) - cp.entr(1 - total))
+        case "margin_squared_hinge":
+            objective, used = objective + step * cp.sum_squares(total) / 4, 0 * total
+        case "lq_hinge":
+            used = cp.hstack([cp.pnorm(row, loss.order / (loss.order - 1)) for row in a])
+        case "sum_hinge" | "lee_lin_wahba":
+            used = a
     best = cp.Problem(cp.Minimize(objective), [used <= 1]).solve(cp.CLARABEL)
-    found = jax.jit(loss.prox)(point, step)
+    found = prox(loss, point, step)
     value = np.sum((found - point) ** 2) / 2 + step * loss.conjugate(found).sum()
     assert value == pytest.approx(best, rel=1e-7, abs=1e-7)
 
@@ -97,23 +136,23 @@ def test_prox_agrees_with_cvxpy(loss, step):
 def test_prox_keeps_the_maximizer_fixed(loss, step):
     v = random_violations(3)
     best = loss.maximizer(v)
-    np.testing.assert_allclose(loss.prox(best + step * v, step), best, atol=1e-10)
+    np.testing.assert_allclose(prox(loss, best + step * v, step), best, atol=1e-10)
 
 
 @each_loss
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_prox_of_huge_points_is_feasible(loss, dtype):
-    found = loss.prox(random_violations(4, scale=1e9).astype(dtype), 1.0)
+    found = prox(loss, random_violations(4, scale=1e9).astype(dtype), 1.0)
     assert found.dtype == dtype
     assert np.isfinite(loss.conjugate(found)).all()
 
 
 @each_loss
 def test_prox_derivative_matches_differences(loss):
-    point, tangent = jnp.asarray(np.random.default_rng(5).normal(size=(2, 10, 5)))
-    prox = jax.jit(lambda z: loss.prox(z, 0.5))
-    expected = (prox(point + 1e-6 * tangent) - prox(point - 1e-6 * tangent)) / 2e-6
-    gradient = jax.grad(lambda z: (prox(z) * tangent).sum())(point)
+    point, tangent = jnp.asarray(np.random.default_rng(5).normal(size=(2, 8, 5)))
+    ahead, behind = (prox(loss, point + side * tangent, 0.5) for side in (1e-6, -1e-6))
+    expected = (ahead - behind) / 2e-6
+    gradient = jax.jit(jax.grad(lambda z: (loss.prox(z, 0.5) * tangent).sum()))(point)
     np.testing.assert_allclose(gradient, expected, atol=1e-7)  # The Jacobian is symmetric.
 
 
@@ -121,8 +160,14 @@ def test_prox_derivative_matches_differences(loss):
 def test_curvature_is_the_derivative_of_the_dual(loss):
     v = random_violations(6, scale=0.7)
     tangent = jnp.asarray(np.random.default_rng(7).normal(size=v.shape))
-    dual, expected = jax.jvp(loss.maximizer if loss.smooth else loss._project, (v,), (tangent,))
-    np.testing.assert_allclose(loss._curvature(dual, v).apply(tangent), expected, atol=1e-12)
+    respond = loss.maximizer if loss.smooth else lambda point: loss.prox(point, 0.5)
+
+    @jax.jit
+    def both(v):
+        dual, expected = jax.jvp(respond, (v,), (tangent,))
+        return loss._curvature(dual, v, 0.5).apply(tangent), expected
+
+    np.testing.assert_allclose(*both(v), atol=1e-12)
 
 
 @each_function
@@ -143,12 +188,12 @@ def test_masked_scores_have_no_effect(function, hidden, candidates):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_huge_scores(function, dtype):
     scores = jnp.array([-1e8, 1e8, 0], dtype)
-    value, gradient = jax.value_and_grad(function)(scores, 0)
+    value, gradient = jax.jit(jax.value_and_grad(function))(scores, 0)
     assert value.dtype == dtype
-    assert value == pytest.approx(3e8 if function is losses.sum_hinge else 2e8)
+    assert value == pytest.approx(EXTREMES[function][0])
     assert np.isfinite(gradient).all()
     tied = function(jnp.array([1e8, 1e8], dtype), 0)
-    assert tied == pytest.approx(np.log(2) if function is losses.max_ent else 1)
+    assert tied == pytest.approx(EXTREMES[function][1])
 
 
 def test_tiny_max_ent_losses_keep_their_digits():
@@ -171,7 +216,7 @@ def test_excess_over_the_hinge_is_additive():
     assert np.all((excess >= 0) & (excess <= np.log(1 + np.isfinite(v).sum(1)) / 5))
 
 
-@each_function
+@pytest.mark.parametrize("function", [*EXTREMES, losses.lee_lin_wahba])
 @pytest.mark.parametrize("label", [-1, 3])
 def test_a_label_out_of_range_gives_nan(function, label):
     assert np.isnan(function(jnp.zeros(3), label))

@@ -59,7 +59,9 @@ def test_an_inexact_solution_is_polished(loss, need):
 
 
 @each_loss
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(np.float32, marks=pytest.mark.rounding), np.float64]
+)
 def test_bounds_hold_when_no_work_is_allowed_to_finish(loss, dtype):
     unconverged = 0
     for C in STRENGTHS:
@@ -74,6 +76,7 @@ def test_bounds_hold_when_no_work_is_allowed_to_finish(loss, dtype):
 
 
 @each_loss
+@pytest.mark.rounding
 def test_float32(loss):
     for C in STRENGTHS:
         case, truth = solved(loss, C)
