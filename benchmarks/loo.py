@@ -5,9 +5,7 @@
 docs/benchmarks.md has the method.
 """
 
-import argparse
 import json
-import lzma
 import multiprocessing
 import os
 import resource
@@ -20,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from common import chosen_cases, load, make_parser
 
 ROOT = Path(__file__).resolve().parents[1]
 SCORE_TOL = 1e-2
@@ -56,17 +55,10 @@ class Run(NamedTuple):
     device: str
 
 
-def load(case: Case, folder: Path | None) -> tuple[np.ndarray, np.ndarray]:
-    """digits over 16, or as the README's config scales it; others standardised, over √d."""
-    from sklearn.datasets import load_digits, load_svmlight_file
-
-    if case.data == "digits":
-        x, y = load_digits(return_X_y=True)
-        return x / (np.maximum(x.max(0), 1) if case.whole_process else 16), y
-    with lzma.open(Path(folder or ".") / f"{case.data}.train.svm.xz") as file:
-        x, y = load_svmlight_file(file)
-    x = x.toarray()
-    return (x - x.mean(0)) / x.std(0) / np.sqrt(x.shape[1]), np.unique(y, return_inverse=True)[1]
+def load_case(case: Case, folder: Path | None) -> tuple[np.ndarray, np.ndarray]:
+    """The README's config divides each column by its largest value."""
+    x, y, *_ = load(case.data, folder)
+    return x / np.where(x.any(0), x.max(0), 1) if case.whole_process else x, y
 
 
 def peak_bytes(who: int) -> int:
@@ -141,26 +133,18 @@ def run_peer(case: Case, x: np.ndarray, y: np.ndarray, ours: Run, sample: int) -
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data-dir", type=Path, help="the folder with letter.train.svm.xz")
-    parser.add_argument("--case", action="append", choices=CASES, help="default: all with data")
-    parser.add_argument("--repeats", type=int, default=5, help="timed calls after the first")
+    parser = make_parser(__doc__, CASES)
     parser.add_argument("--sample", type=int, default=60, help="timed refits of the peer")
     options = parser.parse_args()
-    names = options.case or [n for n, c in CASES.items() if options.data_dir or c.data == "digits"]
-    for data in {CASES[name].data for name in names} - {"digits"}:
-        if not (options.data_dir and (options.data_dir / f"{data}.train.svm.xz").is_file()):
-            parser.error(f"--data-dir must name a folder that holds {data}.train.svm.xz")
-    if min(options.repeats, options.sample) < 1:
-        parser.error("--repeats and --sample must be at least 1")
-    if slow := [name for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE") if name in os.environ]:
-        parser.error(f"unset {' and '.join(slow)}, which can slow the peer")
+    names = chosen_cases(parser, options, {name: case.data for name, case in CASES.items()})
+    if options.sample < 1:
+        parser.error("--sample must be at least 1")
 
     print("| case | first call | later calls | peer's loop | ratio | met need | peak | peer |")
     print("|---|---|---|---|---|---|---|---|")
     for name in names:
         case = CASES[name]
-        x, y = load(case, options.data_dir)
+        x, y = load_case(case, options.data_dir)
         ours = compared = in_fresh_process(case, x, y, options.repeats)
         if case.loss == "sum_hinge":  # No peer has this loss.
             case = case._replace(loss="max_hinge")
