@@ -117,9 +117,12 @@ class Gram(Features):
     def rough_lengths(self, params: Array, negligible: Array) -> tuple[Array, Array]:
         widen = 1 + gamma(self.width + 8, self.dtype) + self.norm_error
         sums = widen * (self._sums(params) + underflow(self.width, self.dtype))
-        return jax.lax.cond(
-            norm(sums) <= negligible, lambda: (0 * sums, sums), lambda: self.bounded_lengths(params)
-        )
+        # A loop of at most one turn: under vmap, `cond` would copy the matrix for each lane.
+        return jax.lax.while_loop(
+            lambda state: state[0],
+            lambda state: (jnp.array(False), state[1], self.bounded_lengths(state[1])),
+            (~(norm(sums) <= negligible), params, (0 * sums, sums)),
+        )[2]
 
     def magnitude(self, params: Array) -> Array:
         return (1 + self.norm_error) * norm(self._sums(params))

@@ -23,13 +23,17 @@ from jaxmc.problem import Problem
 
 MAX_SIZE = 4096
 _SIZE_PER_FREE_PAIR = 3.0
+# With a kernel, a removed row disturbs only its neighbours.
+_KERNEL_SIZE_PER_FREE_PAIR = 2.0
 _GROUP = 64
 _RETRIES = 3
 
 
 def refit_rows(job: Job, pairs: Pairs) -> None:
     """Refits the pending rows."""
-    problem, size = job.problem, min(pairs.size(_SIZE_PER_FREE_PAIR), MAX_SIZE)
+    problem = job.problem
+    per_pair = _KERNEL_SIZE_PER_FREE_PAIR if problem.features.implicit else _SIZE_PER_FREE_PAIR
+    size = min(pairs.size(per_pair), MAX_SIZE)
     lanes = count_lanes(problem, _path.MAX_PIVOTS * size // 4 + 4 * job.full.dual.size)
 
     def attempt(rows: np.ndarray, earlier: list[np.ndarray], retry: int) -> dict[int, np.ndarray]:
