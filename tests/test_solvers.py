@@ -5,14 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from reference import LOSSES, MAIN, cvxpy_solver, exact, make_case
+from reference import LOSSES, MAIN, RBF, cvxpy_solver, exact, make_case
 from sklearn.datasets import load_digits, load_iris
 from sklearn.linear_model import LogisticRegression
 from sklearn.svm import LinearSVC
 
 import jaxmc
 from jaxmc import Status
-from jaxmc.solvers import DualAscent, Newton, Primal
+from jaxmc.solvers import Decomposition, DualAscent, Newton, Primal
 
 LBFGS, ADAM = Primal(optax.lbfgs()), Primal(optax.adam(0.02))
 ANY_LOSS = {"default": None, "dual_ascent": DualAscent()}
@@ -221,6 +221,16 @@ def test_lowers_for_accelerators(platform, loss, solver):
     problem = make_case(loss).problem(np.float32)
     fit = jax.jit(lambda lam: jaxmc.solve(dataclasses.replace(problem, lam=lam), solver).gap)
     assert jax.export.export(fit, platforms=[platform])(problem.lam).platforms == (platform,)
+
+
+@pytest.mark.parametrize("solver", [Newton(), Decomposition()])
+def test_kernels_and_block_norms_lower_for_accelerators(solver):
+    problem = make_case("lq_hinge", norm_order=1.5, kernel=RBF).problem(np.float32)
+    fit = jax.jit(lambda lam: jaxmc.solve(dataclasses.replace(problem, lam=lam), solver).gap)
+    assert jax.export.export(fit, platforms=["cuda", "tpu"])(problem.lam).platforms == (
+        "cuda",
+        "tpu",
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,16 +8,18 @@ import os
 import platform
 import sys
 import time
+import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+import tomli_w
 
 import jaxmc
 from jaxmc.data.atomic import atomic_write
 from jaxmc.launch import fit, leave_one_out, plots, workdir
-from jaxmc.launch.config import Config
+from jaxmc.launch.config import BoundsConfig, Config
 from jaxmc.launch.config_file import load_config
 from jaxmc.launch.job import BadDataError, Job, prepare
 from jaxmc.launch.report import Report, to_csv, to_json, to_text
@@ -81,9 +83,19 @@ def _precision(dtype: str) -> Iterator[None]:
 
 
 def _digest(config: Config) -> str:
-    """Leaves out the data's paths, since data that has only moved is the same."""
-    data = dataclasses.replace(config.data, train="", test=None)
-    return hashlib.sha256(dataclasses.replace(config, data=data).to_toml().encode()).hexdigest()
+    """Leaves out the data's paths, since data that has only moved is the same.
+
+    It also leaves out the keys that the first workdirs lack, unless they differ from their
+    defaults, so that a new key does not make an old workdir another config's.
+    """
+    table = tomllib.loads(config.to_toml())
+    table["data"] = {key: value for key, value in table["data"].items() if key != "test"}
+    table["data"]["train"] = ""
+    if config.model.kernel == "none":
+        del table["model"]["kernel"]
+    if config.bounds == dataclasses.replace(config, bounds=BoundsConfig()).bounds:
+        del table["bounds"]
+    return hashlib.sha256(tomli_w.dumps(table).encode()).hexdigest()
 
 
 def _destination(

@@ -6,6 +6,7 @@ import pytest
 
 from jaxmc.launch.config_file import load_config
 from jaxmc.launch.optimizers import make_optimizer
+from jaxmc.launch.run import _digest
 
 BASE = 'experiment = "fit"\n[data]\ntrain = "iris"\n[model]\nC = 1\n'
 ADAM = BASE + '[solver]\nmethod = "primal"\noptimizer = "adam"\nlearning_rate = 1e-2\nb1 = 0.8\n'
@@ -189,3 +190,12 @@ def test_bad_configs_are_refused(load, content, overrides, message):
 def test_an_optimiser_is_tried_before_it_is_used(name, parameters, message):
     with pytest.raises(ValueError, match=message):
         make_optimizer(name, parameters, seed=0)
+
+
+def test_new_keys_leave_the_fingerprints_of_old_workdirs_as_they_are():
+    def digest(**overrides):
+        base = {"model.loss": "max_ent", "solver.tol": "1e-8", "data.test": "digits"}
+        return _digest(load_config("loo_digits", base | overrides))
+
+    assert digest() == "a88e321bd75f799e406513ebc957cf41ddd6a41e45ae309ff2c6ed4ff60510e4"
+    assert digest() not in (digest(**{"model.kernel": "rbf"}), digest(**{"bounds.risk": "true"}))
