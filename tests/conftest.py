@@ -1,15 +1,18 @@
 """Nearly all of the suite's time is compilation, which is three times faster without optimisation.
 
-An optimising compiler rounds differently, so tests marked `rounding` are left for a second pass
-with `--optimized`. That option alone runs every test as users compile it.
+Exact float32 products depend on what an optimising compiler does, so the tests marked `rounding`
+are left for a second pass with `--optimized`. That option alone compiles every test as users do.
 """
 
+import gc
 import os
 
 import jax
 import pytest
 
 jax.config.update("jax_enable_x64", True)
+# Tracing makes many objects, and JAX's caches make each collection slow.
+gc.set_threshold(200_000)
 
 
 def pytest_addoption(parser):
@@ -20,7 +23,7 @@ def pytest_configure(config):
     if config.getoption("--optimized"):
         return
     flags = os.environ.get("XLA_FLAGS", "")
-    quick = "--xla_backend_optimization_level=0"
+    quick = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
     if jax.__version_info__ < (0, 11):
         quick += " --xla_cpu_use_fusion_emitters=false"
     # XLA reads them once. The programs that tests start do not inherit them.

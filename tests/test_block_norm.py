@@ -144,7 +144,6 @@ def test_zero_blocks_have_finite_gradients(dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.rounding
 def test_the_ball_holds_the_solution(dtype):
     rng, check = np.random.default_rng(0), jax.jit(certify)
     for order, C in [(1.0, 1.0), (1.01, 0.01), (1.1, 100.0), (1.5, 1.0)]:

@@ -10,8 +10,9 @@ import jaxmc
 from jaxmc._certificate import certify
 from jaxmc.features._dense import Dense
 
-pytestmark = pytest.mark.rounding
-each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+each_dtype = pytest.mark.parametrize(
+    "dtype", [pytest.param(np.float32, marks=pytest.mark.rounding), np.float64]
+)
 
 
 @jax.jit

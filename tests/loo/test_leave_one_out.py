@@ -11,6 +11,8 @@ import jaxmc
 from jaxmc.solvers import DualAscent, Newton, Primal
 
 each_loss = pytest.mark.parametrize("loss", MAIN)
+# The two hinges take the same products, so one of them is compiled with optimisation.
+FLOAT32 = [pytest.param(n, marks=() if n == "sum_hinge" else pytest.mark.rounding) for n in MAIN]
 STRENGTHS = (0.01, 1.0, 30.0, 1000.0)
 ADAM = Primal(optax.adam(1e-3))
 
@@ -58,9 +60,10 @@ def test_an_inexact_solution_is_polished(loss, need):
     assert_true(case, loo, truth)
 
 
-@each_loss
 @pytest.mark.parametrize(
-    "dtype", [pytest.param(np.float32, marks=pytest.mark.rounding), np.float64]
+    ("loss", "dtype"),
+    [(loss, np.float64) for loss in MAIN]
+    + [pytest.param(case.values[0], np.float32, marks=case.marks) for case in FLOAT32],
 )
 def test_bounds_hold_when_no_work_is_allowed_to_finish(loss, dtype):
     unconverged = 0
@@ -75,8 +78,7 @@ def test_bounds_hold_when_no_work_is_allowed_to_finish(loss, dtype):
     assert unconverged > 300
 
 
-@each_loss
-@pytest.mark.rounding
+@pytest.mark.parametrize("loss", FLOAT32)
 def test_float32(loss):
     for C in STRENGTHS:
         case, truth = solved(loss, C)
