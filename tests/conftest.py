@@ -64,11 +64,12 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_compilations(tmp_path_factory, worker_id):
-    """The workers of one run share theirs."""
+    """The workers of one run share theirs. JAX_COMPILATION_CACHE_DIR keeps them for the next."""
     folder = tmp_path_factory.getbasetemp()
     folder = folder if worker_id == "master" else folder.parent
     os.environ["XDG_CACHE_HOME"] = str(folder / "cache")  # For the launchers that tests start.
-    jax.config.update("jax_compilation_cache_dir", str(folder / "compilations"))
+    kept = os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+    jax.config.update("jax_compilation_cache_dir", kept or str(folder / "compilations"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
