@@ -10,7 +10,7 @@ import os
 import jax
 import pytest
 
-from jaxmc.launch import cache
+from jaxmc.launch.runtime import cache
 
 jax.config.update("jax_enable_x64", True)
 # Tracing makes many objects, and JAX's caches make each collection slow.

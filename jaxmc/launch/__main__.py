@@ -18,7 +18,8 @@ from typing import NoReturn
 import jax
 from absl import app, flags, logging
 
-from jaxmc.launch import cache, cluster, run
+from jaxmc.launch import run
+from jaxmc.launch.runtime import cache, cluster
 
 _OVERRIDE = "--config."
 _INTERRUPTED = 130

@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 import jax
 
-from jaxmc.launch import cluster, experiments, grid, outputs, plots, sweep, workdir
-from jaxmc.launch.config import Config
-from jaxmc.launch.digests import config_digest
-from jaxmc.launch.job import BadDataError, Job
-from jaxmc.launch.report import Report, to_text
-from jaxmc.launch.site import Site
-from jaxmc.launch.store import Store
+from jaxmc.launch import experiments, sweep
+from jaxmc.launch.config import Config, grid
+from jaxmc.launch.config.digests import config_digest
+from jaxmc.launch.inputs.job import BadDataError, Job
+from jaxmc.launch.reports import outputs, plots
+from jaxmc.launch.reports.report import Report, to_text
+from jaxmc.launch.runtime import cluster, workdir
+from jaxmc.launch.runtime.site import Site
+from jaxmc.launch.runtime.store import Store
 
 DONE, CANNOT_WRITE, BAD_INPUT, NOT_CONVERGED = 0, 1, 2, 3
 

@@ -10,15 +10,17 @@ from typing import Any
 
 import jax
 
-from jaxmc.launch import cache, experiments, outputs, progress, sweep_report
-from jaxmc.launch.cluster import Parts
-from jaxmc.launch.config import BUILT_IN, Config
-from jaxmc.launch.grid import Grid
-from jaxmc.launch.report import Report
-from jaxmc.launch.site import Site
-from jaxmc.launch.spread import Share
-from jaxmc.launch.store import Store
-from jaxmc.launch.workdir import POINTS, RESULTS, input_file
+from jaxmc.launch import experiments
+from jaxmc.launch.config.grid import Grid
+from jaxmc.launch.config.tables import BUILT_IN, Config
+from jaxmc.launch.reports import outputs, sweep_report
+from jaxmc.launch.reports.report import Report
+from jaxmc.launch.runtime import cache, progress
+from jaxmc.launch.runtime.cluster import Parts
+from jaxmc.launch.runtime.site import Site
+from jaxmc.launch.runtime.spread import Share
+from jaxmc.launch.runtime.store import Store
+from jaxmc.launch.runtime.workdir import POINTS, RESULTS, input_file
 
 FILES = [*sweep_report.FILES, POINTS]
 

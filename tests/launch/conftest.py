@@ -4,7 +4,7 @@ import pytest
 from absl.testing import flagsaver
 
 from jaxmc.launch import __main__ as cli
-from jaxmc.launch import plots
+from jaxmc.launch.reports import plots
 
 IRIS = """
 experiment = "fit"

@@ -26,7 +26,7 @@ from sklearn.datasets import dump_svmlight_file
 from sklearn.metrics.pairwise import rbf_kernel
 
 import jaxmc
-from jaxmc.launch import fit
+from jaxmc.launch.experiments import fit
 
 LOO = "--config.experiment=leave_one_out"
 PRECOMPUTED = "--config.model.kernel=precomputed --config.data.scale=none"

@@ -1,0 +1,330 @@
+"""The config's keys, their types and their defaults."""
+
+import dataclasses
+import functools
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal
+
+import jax
+import tomli_w
+
+from jaxmc import losses
+from jaxmc.data import bundled, scaling, synthetic
+from jaxmc.data.options import ReadOptions
+from jaxmc.launch.config import composite, optimizers, schema
+from jaxmc.launch.config.schema import Count, File, Index, NonNegative, Positive
+
+_NormOrder = Annotated[float, "a number from 1 to 2", lambda value: 1 <= value <= 2]
+_FromTwo = Annotated[int, "a whole number from 2", lambda value: value >= 2]
+_Probability = Annotated[float, "a number above 0 and below 1", lambda value: 0 < value < 1]
+_Rate = Annotated[float, "a number from 0 to 1", lambda value: 0 <= value <= 1]
+
+# The keys that each choice brings to [model], as (type, default). A key without one is required.
+_Keys = dict[str, tuple[Any, Any]]
+
+
+def _one_of(names: Iterable[str]) -> Any:
+    return Literal[tuple(names)]
+
+
+_LOSS_KEYS: dict[str, _Keys] = {
+    name: {key: (float, value) for key, value in vars(loss()).items()}
+    for name, loss in losses._BY_NAME.items()
+} | {"composite": {"psi": (_one_of(composite.PSI), None), "phi": (_one_of(composite.PHI), None)}}
+_GAMMA: _Keys = {"gamma": (Positive | Literal["scale"], "scale")}
+_BUDGET: _Keys = {"gram_budget": (NonNegative, 2e9)}
+_KERNEL_KEYS: dict[str, _Keys] = {
+    "none": {},
+    "linear": _BUDGET,
+    "rbf": _GAMMA | _BUDGET,
+    "polynomial": {"degree": (Count, 3), "coef0": (NonNegative, 1.0)} | _GAMMA | _BUDGET,
+    "precomputed": {},
+}
+BUILT_IN = (*bundled.NAMES, synthetic.NAME)
+MODEL_CHOICES = {"loss": _LOSS_KEYS, "kernel": _KERNEL_KEYS}
+_annotations: Any = functools.cache(functools.partial(typing.get_type_hints, include_extras=True))
+
+
+class Table:
+    """A TOML table. Its dataclass fields are keys; `parameters` holds those a choice brings."""
+
+    @classmethod
+    def hints(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The type of each key that the table accepts, given the choices among its `values`."""
+        return {key: hint for key, hint in _annotations(cls).items() if key != "parameters"}
+
+    def to_table(self: Any) -> dict[str, Any]:
+        """The keys that are set."""
+        table = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        table |= sorted(table.pop("parameters", {}).items())
+        return {key: value for key, value in table.items() if value is not None}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sources:
+    train: File | None = None
+    test: File | None = None
+    validation: File | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class DataConfig(ReadOptions, _Sources, Table):
+    """The order of the bases puts the files first in a resolved config."""
+
+    train_folds: list[int | str] | None = None
+    test_folds: list[int | str] | None = None
+    num_classes: _FromTwo | None = None
+    num_rows: Count | None = None
+    test_rows: Count | _Probability | None = None
+    validation_rows: Count | _Probability | None = None
+    label_noise: _Rate | None = None
+    weight_file: File | None = None
+    feature_names: list[str] | File | None = None
+    scale: scaling.Method = "none"
+    intercept: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class SyntheticConfig(synthetic.Distribution, Table):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig(Table):
+    loss: str = "max_hinge"
+    C: Positive | None = None
+    lam: Positive | None = None
+    norm_order: _NormOrder = 2.0
+    kernel: str = "none"
+    class_cost: list[list[float]] | None = None
+    class_weight: Literal["balanced"] | dict[str, NonNegative] | None = None
+    parameters: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def hints(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        hints = super().hints(values)
+        for key, choices in MODEL_CHOICES.items():
+            given = values.get(key, getattr(cls, key))
+            keys = choices[schema.convert(f"model.{key}", given, _one_of(choices))]
+            hints |= {name: hint for name, (hint, _) in keys.items()}
+        return hints
+
+    def __post_init__(self) -> None:
+        if self.C is not None and self.lam is not None:
+            raise ValueError("model.C and model.lam are both set; keep one, as C = 1/(lam·n).")
+        # The resolved config records the defaults of the loss and the kernel too.
+        for key, (hint, default) in self.chosen_keys().items():
+            if self.parameters.setdefault(key, default) is None:
+                raise ValueError(
+                    f'model.loss = "{self.loss}" needs model.{key}: {schema.describe(hint)}.'
+                )
+        self.make_loss()
+
+    def chosen_keys(self) -> _Keys:
+        """The keys that the loss and the kernel bring."""
+        return _LOSS_KEYS[self.loss] | _KERNEL_KEYS[self.kernel]
+
+    def make_loss(self) -> losses.Loss:
+        parameters = {key: self.parameters[key] for key in _LOSS_KEYS[self.loss]}
+        if self.loss == "composite":
+            return composite.make_composite(**parameters)
+        return losses._BY_NAME[self.loss](**parameters)
+
+    def kernel_parameters(self) -> dict[str, Any]:
+        return {
+            key: self.parameters[key] for key in _KERNEL_KEYS[self.kernel] if key not in _BUDGET
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class SolverConfig(Table):
+    method: Literal[
+        "auto",
+        "newton",
+        "coordinate_ascent",
+        "dual_ascent",
+        "alternating",
+        "decomposition",
+        "primal",
+    ] = "auto"
+    tol: Positive | None = None
+    max_steps: Count | None = None
+    shard: bool | None = None
+    optimizer: str | None = None
+    parameters: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def hints(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        hints = super().hints(values)
+        method = schema.convert("solver.method", values.get("method", cls.method), hints["method"])
+        if method != "primal":
+            del hints["optimizer"]
+            return hints
+        if "optimizer" not in values:
+            raise ValueError('solver.method = "primal" needs solver.optimizer, such as "lbfgs".')
+        optimizer = schema.convert("solver.optimizer", values["optimizer"], str)
+        return hints | optimizers.parameter_hints(optimizer)
+
+
+@dataclasses.dataclass(frozen=True)
+class LooConfig(Table):
+    need: Literal["scores", "predictions"] = "scores"
+    score_tol: Positive | None = None
+    rows: list[Index] | Count | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class BoundsConfig(Table):
+    risk: bool | None = None
+    delta: _Probability = 0.05
+    draws: Count = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class SelectConfig(Table):
+    C: list[Positive] | None = None
+    norm_order: list[_NormOrder] | None = None
+    folds: _FromTwo | Literal["data"] | None = None
+    metric: Literal["error", "balanced_error"] = "error"
+    refine: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class PredictConfig(Table):
+    model: File | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpectedRiskConfig(Table):
+    draws: Count = 100
+
+
+# The tables that a resolved config spells out. It has any other only if that sets something.
+_FITTING = ("data", "model", "solver", "loo", "bounds")
+_EXPERIMENT_TABLES = {
+    "fit": _FITTING,
+    "leave_one_out": _FITTING,
+    "select": ("data", "model", "solver", "bounds", "select"),
+    "audit": _FITTING,
+    "predict": ("data", "predict"),
+    "expected_risk": ("data", "model", "solver", "expected_risk"),
+    "hinge_limit": ("data", "model", "solver"),
+    "consistency": ("data", "model", "solver"),
+    "complexity": ("data", "model", "bounds"),
+}
+_Experiment: Any = _one_of(_EXPERIMENT_TABLES)
+# Keys of which a config has at most one.
+RIVALS = [
+    ("model.C", "model.lam"),
+    ("data.label", "data.chosen"),
+    ("data.weight", "data.weight_file"),
+    ("data.test", "data.test_rows"),
+    ("select.folds", "data.validation", "data.validation_rows"),
+]
+
+
+def _default_dtype() -> Literal["float32", "float64"]:
+    return "float32" if jax.default_backend() == "tpu" else "float64"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(Table):
+    experiment: _Experiment
+    seed: Index = 0
+    dtype: Literal["float32", "float64"] = dataclasses.field(default_factory=_default_dtype)
+    data: DataConfig
+    synthetic: SyntheticConfig
+    model: ModelConfig
+    solver: SolverConfig
+    loo: LooConfig
+    bounds: BoundsConfig
+    select: SelectConfig
+    predict: PredictConfig
+    expected_risk: ExpectedRiskConfig
+
+    def __post_init__(self) -> None:
+        if self.experiment == "predict":
+            if self.predict.model is None:
+                raise ValueError("predict.model is required: the model.npz of an earlier run.")
+            if self.data.test is None:
+                raise ValueError("data.test is required: the file whose rows are to be predicted.")
+        else:
+            self._check_training()
+        if self.data.train != synthetic.NAME:  # So that a file can take the generator's place.
+            object.__setattr__(self, "synthetic", SyntheticConfig())
+        if self.bounds.risk is None:
+            bounds = dataclasses.replace(self.bounds, risk=self.experiment == "fit")
+            object.__setattr__(self, "bounds", bounds)
+        if self.experiment == "audit":  # A ranking needs the margins.
+            object.__setattr__(self, "loo", dataclasses.replace(self.loo, need="scores"))
+
+    def _check_training(self) -> None:
+        data, model = self.data, self.model
+        if data.train is None:
+            raise ValueError("data.train is required.")
+        if (model.C or model.lam) is None and self.experiment not in ("select", "complexity"):
+            raise ValueError("model.C or model.lam is required; C = 1 is a usual start.")
+        given = {f"data.{key}" for key in data.to_table()}
+        if self.experiment == "select" and self.select.folds is not None:
+            given.add("select.folds")
+        for rivals in RIVALS:
+            if len(both := [key for key in rivals if key in given]) > 1:
+                raise ValueError(f"{both[0]} and {both[1]} are both set; keep one.")
+        if data.train == synthetic.NAME:
+            self._check_synthetic(given)
+        if model.kernel != "precomputed":
+            return
+        if data.scale != "none":
+            raise ValueError(
+                f'data.scale = "{data.scale}" cannot be used with a precomputed kernel, whose '
+                'values are not features; set data.scale = "none".'
+            )
+        for key, source in data.to_table().items():
+            if key in _Sources.__annotations__ and source in BUILT_IN:
+                raise ValueError(
+                    f'data.{key} = "{source}" holds features, and a precomputed kernel needs a '
+                    "file of kernel values."
+                )
+
+    def _check_synthetic(self, given: set[str]) -> None:
+        for key in ("train_folds", "test_folds", "weight_file", "feature_names"):
+            if f"data.{key}" in given:
+                raise ValueError(f"data.{key} is for a file, and data.train is synthetic.")
+        for key in ("num_classes", "num_rows", "test_rows", "validation_rows"):
+            if f"data.{key}" in given and self.synthetic.probabilities:
+                raise ValueError(f"data.{key} cannot be used with synthetic.probabilities.")
+
+    def defaults(self, name: str) -> dict[str, Any]:
+        """The defaults of a table's keys, for this experiment, loss and kernel."""
+        table = TABLES[name]().to_table()
+        if name == "model":
+            table |= {key: default for key, (_, default) in self.model.chosen_keys().items()}
+        return table | {"risk": self.experiment == "fit"} if name == "bounds" else table
+
+    def paths(self) -> dict[str, str]:
+        """The files that the config names, by key."""
+        found = {key: getattr(getattr(self, table), name) for key, (table, name) in FILES.items()}
+        return {key: path for key, path in found.items() if isinstance(path, str)}
+
+    def to_toml(self) -> str:
+        """A config file that gives this config again."""
+        document = self.to_table()
+        for name in TABLES:
+            document[name] = document[name].to_table()
+            is_used = name in _EXPERIMENT_TABLES[self.experiment]
+            is_used |= name == self.data.train == synthetic.NAME
+            if not is_used and document[name] == self.defaults(name):
+                del document[name]
+        return tomli_w.dumps(document)
+
+
+TABLES: dict[str, Any] = {
+    key: hint for key, hint in Config.hints({}).items() if dataclasses.is_dataclass(hint)
+}
+FILES = {
+    f"{name}.{key}": (name, key)
+    for name, cls in TABLES.items()
+    for key, hint in cls.hints({}).items()
+    if File in typing.get_args(hint)
+}

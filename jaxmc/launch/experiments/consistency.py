@@ -1,0 +1,65 @@
+"""The `consistency` experiment: whether a fit ranks first the likeliest label of each input.
+
+Equal rows are one input, and their weights give its labels' probabilities.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+import jaxmc
+from jaxmc._objectives import certify
+from jaxmc.launch.experiments import fit
+from jaxmc.launch.inputs.examples import Examples, margins, rate
+from jaxmc.launch.inputs.job import Job
+from jaxmc.launch.inputs.job import prepare_rows as prepare
+from jaxmc.launch.reports import description
+from jaxmc.launch.reports.report import Report, numbers
+from jaxmc.launch.runtime.site import Site
+from jaxmc.loo._ball import Ball
+from jaxmc.selection._path import _exact_scores
+
+__all__ = ["files", "prepare", "run"]
+
+
+def files(job: Job) -> list[str]:
+    return []
+
+
+def run(job: Job, site: Site) -> Report:
+    """The gaps between scores, as means over the rows, and what the certificate proves of them."""
+    del site
+    solution, weights = fit.solve(job), job.train.weights
+    ball = jax.device_get(_scores(job.problem, solution))
+    bayes = _bayes_classes(job.train)
+    lead = margins(ball.scores, bayes)
+    found = {
+        "lead": rate(lead, weights),
+        "spread": rate(np.ptp(ball.scores, axis=1), weights),
+        "score_error": float(ball.score_error.max()),
+        "proved_share": rate(lead > ball.score_error, weights),
+    }
+    report = description.outline(job, solution)
+    return report.extended(results={"consistency": found}, details=[numbers(found)])
+
+
+@jax.jit
+def _scores(problem: jaxmc.Problem, solution: jaxmc.Solution) -> Ball:
+    found = certify(problem, solution.params, solution.dual)
+    ball, sound = _exact_scores(problem, found), found.convex & jnp.isfinite(solution.gap)
+    return ball._replace(score_error=jnp.where(sound, ball.score_error, jnp.inf))
+
+
+def _bayes_classes(train: Examples) -> np.ndarray:
+    """For each row, the label with the most weight among its copies."""
+    seen: dict[tuple[bytes, bytes], int] = {}
+    x = scipy.sparse.csr_array(train.data.x, copy=True)
+    x.sum_duplicates()
+    x.eliminate_zeros()
+    spans = map(slice, x.indptr[:-1], x.indptr[1:])
+    keys = ((x.indices[span].tobytes(), x.data[span].tobytes()) for span in spans)
+    inputs = np.array([seen.setdefault(key, len(seen)) for key in keys])
+    totals = np.zeros((len(seen), len(train.classes)))
+    np.add.at(totals, (inputs, train.y), train.weights)
+    return totals.argmax(axis=1)[inputs]

@@ -1,0 +1,69 @@
+"""The `hinge_limit` experiment: how near maximum entropy comes to the max hinge as its scale grows.
+
+With margin 1, H <= L <= H + ln(c)/τ on every row. So the optima differ by at most ε = ln(c)/τ times
+the mean weight. Both objectives are lam·(p - 1)-strongly convex, and adding their two inequalities
+gives ‖W - W_H‖² <= ε/(lam·(p - 1)).
+"""
+
+import dataclasses
+import math
+
+import jax
+from jax import Array
+
+import jaxmc
+from jaxmc.launch.config import Config
+from jaxmc.launch.experiments import fit
+from jaxmc.launch.inputs import job as jobs
+from jaxmc.launch.inputs.examples import rate
+from jaxmc.launch.inputs.job import Job
+from jaxmc.launch.reports import description, fits
+from jaxmc.launch.reports.report import Report, numbers
+from jaxmc.launch.runtime.site import Site
+
+
+def prepare(config: Config) -> Job:
+    model = config.model
+    if model.loss != "max_ent" or model.parameters["margin"] != 1:
+        raise ValueError('the max hinge is the limit of model.loss = "max_ent" with margin = 1.')
+    if model.norm_order == 1:
+        raise ValueError("at model.norm_order = 1 the solutions need not be unique; use 1.01.")
+    return jobs.prepare_rows(config)
+
+
+def files(job: Job) -> list[str]:
+    return [fits.FILE]
+
+
+def run(job: Job, site: Site) -> Report:
+    """Fits both losses, and compares the solutions."""
+    del site
+    problem, model = job.problem, job.config.model
+    limit = dataclasses.replace(job, problem=dataclasses.replace(problem, loss=jaxmc.MaxHinge()))
+    solution, hinge = fit.solve(job), fit.solve(limit)
+    value, distance, norm = map(float, _compare(limit.problem, solution.params, hinge.params))
+    mean_weight = float(problem.weights.mean())
+    most = mean_weight * math.log(problem.num_classes) / model.parameters["scale"]
+    modulus = float(problem.lam) * (model.norm_order - 1)
+    own, other = (job.train.predict(description.Fitted.of(job, s).model) for s in (solution, hinge))
+    found = {
+        "excess": float(solution.primal_value - hinge.primal_value),
+        "hinge_excess": value - float(hinge.primal_value),
+        "excess_bound": most,
+        "distance": distance,
+        "distance_error": sum(math.sqrt(2 * s.gap / modulus) for s in (solution, hinge)),
+        "distance_bound": math.sqrt(most / modulus),
+        "hinge_norm": norm,
+        "disagreement": rate(own != other, job.train.weights),
+    }
+    report = description.outline(job, solution)
+    report = report.extended(results={"hinge_limit": found}, details=[numbers(found)])
+    return fits.with_further_fit(report, "max_hinge", hinge)
+
+
+@jax.jit
+def _compare(limit: jaxmc.Problem, params: Array, hinge: Array) -> tuple[Array, ...]:
+    def norm(vectors: Array) -> Array:
+        return limit._regularizer.norm(limit.features.bounded_lengths(vectors)[0])
+
+    return jaxmc.primal_objective(limit, params), norm(params - hinge), norm(hinge)

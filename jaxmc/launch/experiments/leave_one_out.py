@@ -1,0 +1,92 @@
+"""The `leave_one_out` experiment."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+
+from jaxmc import bounds
+from jaxmc.launch.experiments import held_out
+from jaxmc.launch.experiments.assessment import assess
+from jaxmc.launch.inputs.examples import rate
+from jaxmc.launch.inputs.job import Job, prepare
+from jaxmc.launch.reports import description, plots
+from jaxmc.launch.reports.report import Report, format_interval
+from jaxmc.launch.runtime.site import Site
+
+__all__ = ["files", "prepare", "run"]
+
+_COLUMNS = (
+    "margin",
+    "loss",
+    "certified",
+    "converged",
+    "refitted",
+    "score_error",
+    "loss_error",
+    "distance",
+    "distance_error",
+)
+
+
+def files(job: Job) -> list[str]:
+    return [*description.files(job), "distances.png", "margins.png"]
+
+
+def run(job: Job, site: Site) -> Report:
+    """Leaves out each chosen example, and reports what was measured beside the bounds."""
+    return report_on(job, held_out.measure(job, site))
+
+
+def report_on(job: Job, measured: held_out.Measured) -> Report:
+    """The report on a result for the job's problem."""
+    loo = measured.loo
+    train, rows, total = job.train, loo.rows, len(loo.rows)
+    fitted = description.Fitted.of(job, loo.solution)
+    full = assess(job, fitted, with_proof=False)
+    report = description.describe(job, fitted, full.prediction, loo)
+
+    train_margin = full.margin[rows]
+    lemma = bounds.loo_distance(job.problem, loo.solution, loo)
+    columns = train.outcome(loo.prediction, rows)
+    columns |= {name: getattr(loo, name) for name in _COLUMNS}
+    columns |= {"distance_bound": lemma.value, "train_margin": train_margin}
+
+    # Not the library's rates, which count class weights too.
+    wrong, weights = train.is_wrong(loo.prediction, rows), train.weights[rows]
+    interval = rate(wrong & loo.certified, weights), rate(wrong | ~loo.certified, weights)
+    remark = f" (certified: {format_interval(interval, '.2%')})"
+    report = description.with_errors(report, "LOO", train.errors(loo.prediction, rows), remark)
+
+    counts = {name: int(columns[name].sum()) for name in ("refitted", "certified", "converged")}
+    largest = dataclasses.replace(jax.tree.map(np.max, lemma), quantity=f"largest {lemma.quantity}")
+    results = {
+        "converged": report.results["converged"] and counts["converged"] == total,
+        "bounds": {"loo_distance": description.record(largest)} | report.results["bounds"],
+        "loo_error_interval": interval,
+        "loo_rows": {"total": total, **counts},
+        "work": measured.work,
+    }
+    if tokens := getattr(loo, "token_error_interval", None):
+        results["loo_token_error_interval"] = tokens
+    shortfalls = []
+    if counts["converged"] < total:
+        shortfalls.append(
+            f"{total - counts['converged']:,} of {total:,} rows did not meet loo.need; rows.csv "
+            "marks them. Raise solver.max_steps or loo.score_tol, or scale the data. An exact tie "
+            "between two classes is never certified."
+        )
+    order, tally = job.config.model.norm_order, (f"{n:,} {name}" for name, n in counts.items())
+    return report.extended(
+        results=results,
+        tables={"rows.csv": columns},
+        plots={
+            "distances.png": functools.partial(
+                plots.distances, loo=loo, bound=lemma.value, norm_order=order
+            ),
+            "margins.png": functools.partial(plots.held_out_margins, loo=loo, train=train_margin),
+        },
+        summary=[("LOO rows", f"{total:,}: {', '.join(tally)}")],
+        shortfalls=shortfalls,
+    )

@@ -1,0 +1,157 @@
+"""The `predict` experiment: a saved model on a new file, with or without labels."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+import jaxmc
+from jaxmc.chains._model import ChainModel
+from jaxmc.data.options import Expected
+from jaxmc.data.precomputed import Columns
+from jaxmc.launch.config import Config
+from jaxmc.launch.config.digests import data_digest
+from jaxmc.launch.inputs import reading
+from jaxmc.launch.inputs.examples import Examples, best
+from jaxmc.launch.inputs.kinds import Grouped, Lists, Sequences, make_examples
+from jaxmc.launch.inputs.memory import check_memory
+from jaxmc.launch.reports import description
+from jaxmc.launch.reports.report import Report
+from jaxmc.launch.runtime.site import Site
+from jaxmc.launch.runtime.workdir import input_file
+from jaxmc.model import Model, Scaling
+
+_LINES = {"lists": ["candidates.csv"], "sequences": ["tokens.csv"]}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
+    """Scaled examples, and the model without its scaling."""
+
+    model: Model
+    examples: Examples
+    data_digest: str
+    notes: list[str]
+
+
+def prepare(config: Config) -> Job:
+    """Loads the model, and gives `data.test` its features.
+
+    Raises:
+        ValueError: naming the key or file, and the cause.
+    """
+    path = input_file(str(config.predict.model))
+    try:
+        model = jaxmc.load(path)
+    except OSError as error:
+        raise ValueError(f"predict.model: {path} cannot be read ({error.strerror}).") from None
+    support, kind = model.support, "lists" if model.params.ndim == 1 else "rows"
+    width = len(model.params) if support is None else support.width
+    if isinstance(model, ChainModel):
+        kind, width = "sequences", width - model.params.shape[1]
+    scaling = model.scaling or Scaling(np.zeros(width), np.ones(width))
+    classes = () if kind == "lists" else model.labels or tuple(range(model.params.shape[1]))
+    expected = Expected(
+        len(scaling.shift),
+        model.feature_names,
+        model.index_base,
+        classes=classes,
+        needs_labels=False,
+    )
+    is_gram = support is not None and support.vectors is None
+    columns = Columns(np.arange(width), width) if is_gram else None
+    data = reading.read_further(config.data, "test", expected, kind, columns)
+    data = reading.check_labels("test", data, classes, needs_labels=False)
+    dense_for = "kernel" if support else "standard" if np.any(scaling.shift) else None
+    check_memory([data], len(classes), dense_for)
+    dtype = np.result_type(model.params.dtype, np.float32).name
+    examples = make_examples("test", data, classes, scaling, bool(dense_for), dtype)
+    notes = reading.notes({"test": data})
+    if isinstance(model.loss, jaxmc.MaxEnt) and model.cost_sensitive:
+        notes.append("a model with a margin and with costs or sequences gives no probabilities")
+    digest = data_digest({"test": data}, path.read_bytes())
+    return Job(dataclasses.replace(model, scaling=None), examples, digest, notes)
+
+
+def files(job: Job) -> list[str]:
+    return ["rows.csv", *_LINES.get(job.examples.data.kind, ())]
+
+
+def run(job: Job, site: Site) -> Report:
+    """Predicts each example, and counts the errors among those that have labels."""
+    del site
+    model, examples = job.model, job.examples
+    probabilities = None
+    if isinstance(model.loss, jaxmc.MaxEnt) and not model.cost_sensitive:
+        probabilities = np.asarray(jaxmc.probabilities(model, examples.arrange(examples.x)))
+    if isinstance(examples, Sequences):
+        prediction = examples.predict(model)
+        tables = [examples.outcome(prediction), _tokens(examples, prediction, probabilities)]
+    else:
+        scores = examples.scores(model)
+        prediction = best(scores)
+        columns = examples.outcome(prediction) | {"lead": _lead(scores)}
+        tables = [columns | _chances(examples, prediction, probabilities)]
+        if isinstance(examples, Lists):
+            tables.append(_candidates(examples, prediction, scores, probabilities))
+    results = {
+        "kind": examples.data.kind,
+        "num_rows": len(examples),
+        "labels": examples.classes or None,
+        "loss": model.loss.name,
+    }
+    summary = [("data", description.count_line(examples.counts())), ("model", model.loss.name)]
+    report = Report(None, results, dict(zip(files(job), tables, strict=True)), {}, summary, [])
+    if examples.data.labels is None:
+        return report
+    return description.with_errors(report, "test", examples.errors(prediction))
+
+
+def _lead(scores: np.ndarray) -> np.ndarray:
+    """The best score less the second best; inf where there is no second."""
+    if scores.shape[1] == 1:
+        return np.full(len(scores), np.inf)
+    top = np.partition(scores, -2, axis=1)[:, -2:]
+    return top[:, 1] - top[:, 0]
+
+
+def _chances(
+    examples: Examples, prediction: np.ndarray, probabilities: np.ndarray | None
+) -> dict[str, Any]:
+    """The probability of each prediction, and of each class."""
+    if probabilities is None:
+        return {}
+    each = {f"probability_{label}": probabilities[:, j] for j, label in enumerate(examples.classes)}
+    return {"probability": probabilities[np.arange(len(prediction)), prediction]} | each
+
+
+def _candidates(
+    lists: Lists, prediction: np.ndarray, scores: np.ndarray, probabilities: np.ndarray | None
+) -> dict[str, Any]:
+    rows, places = np.nonzero(lists.mask)
+    columns = {} if lists.data.labels is None else {"chosen": places == lists.y[rows]}
+    columns |= {"predicted": places == prediction[rows], "score": scores[lists.mask]}
+    if probabilities is not None:
+        columns["probability"] = probabilities[lists.mask]
+    return _by_line(lists, columns)
+
+
+def _tokens(
+    sequences: Sequences, prediction: np.ndarray, marginals: np.ndarray | None
+) -> dict[str, Any]:
+    mask = sequences.mask
+    columns = {} if sequences.data.labels is None else {"label": Examples.labels(sequences)}
+    columns["prediction"] = Examples.names(sequences, prediction[mask])
+    marginals = None if marginals is None else marginals[mask]
+    return _by_line(sequences, columns | _chances(sequences, prediction[mask], marginals))
+
+
+def _by_line(examples: Grouped, columns: dict[str, Any]) -> dict[str, Any]:
+    """A table with a line for each of the file's, in its order."""
+    data = examples.data
+    first = {"row": data.positions("row"), "position": np.nonzero(examples.mask)[1]}
+    first |= {
+        key: data.columns[key] for key in ("group", "id", "alternative") if key in data.columns
+    }
+    order = np.argsort(data.positions("line"))
+    return {name: column[order] for name, column in (first | columns).items()}

@@ -1,0 +1,139 @@
+"""Everything that a fit needs, read and validated before any solver is compiled."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxmc import kernels, solvers
+from jaxmc._inputs import as_scalar
+from jaxmc.data import precomputed
+from jaxmc.data.dataset import Dataset
+from jaxmc.data.scaling import fit_gamma, fit_scaling
+from jaxmc.launch.config import Config
+from jaxmc.launch.config.digests import data_digest
+from jaxmc.launch.inputs import reading, sharding
+from jaxmc.launch.inputs.examples import Examples
+from jaxmc.launch.inputs.kinds import make_examples
+from jaxmc.launch.inputs.memory import check_memory
+from jaxmc.launch.inputs.problem import make_kernel, make_problem, make_solver, require_pairing
+from jaxmc.model import Scaling
+from jaxmc.problem import Problem
+
+
+class BadDataError(ValueError):
+    """A fault in the data that only solving brings to light."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
+    """A run that is ready to start.
+
+    Attributes:
+        sharded: whether the fit's rows are split over all devices.
+        kernel: with its gamma as a number, and without the intercept; None for a linear model.
+        rows: the indices of the examples to leave out, ascending; None is all.
+        columns: where a precomputed kernel's files hold the training rows, and otherwise None.
+        notes: for the log.
+    """
+
+    config: Config
+    problem: Problem
+    solver: solvers.Solver | None
+    sharded: bool
+    train: Examples
+    test: Examples | None
+    validation: Examples | None
+    scaling: Scaling
+    kernel: kernels.Kernel | None
+    rows: np.ndarray | None
+    columns: precomputed.Columns | None
+    data_digest: str
+    notes: list[str]
+
+
+def prepare(config: Config) -> Job:
+    """Reads and scales the data, and builds the problem and the solver.
+
+    Raises:
+        ValueError: naming the key or file, and the cause.
+    """
+    for key, tol in [("solver.tol", config.solver.tol), ("loo.score_tol", config.loo.score_tol)]:
+        if tol is not None:
+            as_scalar(tol, f"{key} in {config.dtype}", config.dtype)
+    solver, kernel = make_solver(config), make_kernel(config.model)
+    found = reading.read_inputs(config)
+    data, classes, columns = found.datasets["train"], found.classes, found.columns
+    _require_keys(config, data)
+    dense_for = "kernel" if kernel else "standard" if config.data.scale == "standard" else None
+    check_memory(list(found.datasets.values()), len(classes), dense_for)
+
+    # A kernel's intercept is K + 1, as a constant column would not change an RBF at all. In a
+    # list it would cancel.
+    constant = config.data.intercept and kernel is None and data.kind != "lists"
+    weights = data.columns.get("weight")
+    scaling = fit_scaling(data.x, config.data.scale, constant, weights)
+    sets = {
+        key: make_examples(key, dataset, classes, scaling, bool(dense_for), config.dtype)
+        for key, dataset in found.datasets.items()
+    }
+    rows, kernel = _choose_rows(config, data), fit_gamma(kernel, sets["train"].x, weights)
+    sharded = sharding.is_wanted(config, sets["train"])
+    with sharding.whole_problem(sharded):
+        problem = make_problem(config, sets["train"], kernel)
+    require_pairing(config, problem, solver, sharded)
+    layout = b"" if columns is None else repr((columns.width, columns.indices.tolist())).encode()
+    return Job(
+        config=config,
+        problem=problem,
+        solver=solver,
+        sharded=sharded,
+        train=sets["train"],
+        test=sets.get("test"),
+        validation=sets.get("validation"),
+        scaling=scaling,
+        kernel=kernel,
+        rows=rows,
+        columns=columns,
+        data_digest=data_digest(found.datasets, layout),
+        notes=reading.notes(found.datasets),
+    )
+
+
+def prepare_rows(config: Config) -> Job:
+    """For an experiment that takes neither lists nor sequences."""
+    job = prepare(config)
+    if (kind := job.train.data.kind) != "rows":
+        raise ValueError(
+            f'experiment = "{config.experiment}" is for rows, and data.train holds {kind}.'
+        )
+    return job
+
+
+def _require_keys(config: Config, data: Dataset) -> None:
+    """Refuses what lists or sequences cannot take."""
+    if data.kind == "rows":
+        return
+    if data.kind == "sequences" and config.experiment in ("select", "audit"):
+        raise ValueError(
+            f'experiment = "{config.experiment}" is for rows and lists, and data.train holds '
+            'sequences; use "fit" or "leave_one_out".'
+        )
+    given = config.model.to_table()
+    for key in ("kernel", "class_cost", "class_weight"):
+        if given.get(key, "none") != "none":
+            raise ValueError(f"model.{key} is for rows, and data.train holds {data.kind}.")
+
+
+def _choose_rows(config: Config, data: Dataset) -> np.ndarray | None:
+    rows, present = config.loo.rows, data.rows
+    if rows is None or config.experiment not in ("leave_one_out", "audit"):
+        return None
+    if isinstance(rows, int):
+        if rows > len(present):
+            raise ValueError(f"loo.rows asks for {rows} rows, and data.train has {len(present)}.")
+        return np.sort(np.random.default_rng(config.seed).choice(len(present), rows, replace=False))
+    if max(rows) > present[-1]:
+        raise ValueError(f"loo.rows has {max(rows)}, and the rows are 0 to {present[-1]}.")
+    if (absent := np.setdiff1d(rows, present)).size:
+        raise ValueError(f"loo.rows has {absent[0]}, which is not trained on.")
+    return np.searchsorted(present, np.unique(rows))

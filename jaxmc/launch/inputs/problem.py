@@ -1,0 +1,133 @@
+"""From a config and scaled examples to a problem and its solver, which must pair."""
+
+from typing import Any
+
+import jaxmc
+from jaxmc import kernels, solvers
+from jaxmc.data.dataset import parse_label
+from jaxmc.features._make_gram import GramError
+from jaxmc.launch.config import schema
+from jaxmc.launch.config.optimizers import make_optimizer
+from jaxmc.launch.config.tables import Config, ModelConfig
+from jaxmc.launch.inputs.examples import Examples
+from jaxmc.loo._refit import require_uniqueness
+from jaxmc.model import Label
+from jaxmc.selection._weights import with_class_weight
+from jaxmc.solvers import _loop
+from jaxmc.solvers._sharded import require_shardable
+
+_SOLVERS: dict[str, type[solvers.Solver]] = {
+    "newton": solvers.Newton,
+    "dual_ascent": solvers.DualAscent,
+    "alternating": solvers.Alternating,
+    "coordinate_ascent": solvers.CoordinateAscent,
+    "decomposition": solvers.Decomposition,
+}
+# The library's messages name its objects, where a config has these words.
+_CONFIG_WORDS = {
+    **{f"{solver.__name__}()": f'"{name}"' for name, solver in _SOLVERS.items()},
+    "jaxmc.solvers.Primal(optimizer)": '"primal"',
+    "Primal(optimizer)": '"primal"',
+    **{solver.__name__: f'"{name}"' for name, solver in _SOLVERS.items()},
+    **{loss.__name__: f'"{name}"' for name, loss in jaxmc.losses._BY_NAME.items()},
+    "Composite": 'the loss "composite"',
+}
+
+
+def make_solver(config: Config) -> solvers.Solver | None:
+    """The solver of `[solver]`; None leaves the choice to the library."""
+    table = config.solver
+    if table.optimizer is not None:
+        return solvers.Primal(make_optimizer(table.optimizer, table.parameters, config.seed))
+    return None if table.method == "auto" else _SOLVERS[table.method]()
+
+
+def make_kernel(model: ModelConfig) -> kernels.Kernel | None:
+    """The kernel without its intercept. Its gamma may still be "scale"."""
+    if model.kernel == "none":
+        return None
+    return kernels._BY_NAME[model.kernel](**model.kernel_parameters())
+
+
+def class_factors(model: ModelConfig, classes: tuple[Label, ...]) -> Any:
+    """`model.class_weight`, with a table of the user's labels turned into one of class indices."""
+    if not isinstance(model.class_weight, dict):
+        return model.class_weight
+    factors = {}
+    for name, factor in model.class_weight.items():
+        if (label := parse_label(name)) not in classes:
+            nearest = schema.nearest(name, map(str, classes))
+            raise ValueError(
+                f"model.class_weight has {name!r}, which is no label of data.train; the nearest "
+                f"is {nearest!r}."
+            )
+        factors[classes.index(label)] = factor
+    return factors
+
+
+def shared_arguments(config: Config, train: Examples) -> dict[str, Any]:
+    """What both `make_problem` and `select` take from a config and the training set."""
+    model, size = config.model, len(train.classes)
+    arguments = {"loss": model.make_loss(), **train.arguments()}
+    if (cost := model.class_cost) is not None:
+        if {len(cost), *map(len, cost)} != {size}:
+            raise ValueError(
+                f"model.class_cost must have {size} rows of {size}, one for each class."
+            )
+        arguments["class_cost"] = cost
+    if "gram_budget" in model.parameters:
+        arguments["gram_budget"] = model.parameters["gram_budget"]
+    return arguments
+
+
+def make_problem(config: Config, train: Examples, kernel: kernels.Kernel | None) -> jaxmc.Problem:
+    """The problem of `[model]`. For a selection it stands for the grid, and has its least order."""
+    model, arguments = config.model, shared_arguments(config, train)
+    if config.experiment == "select":
+        arguments |= {"C": 1.0, "norm_order": min(config.select.norm_order or [model.norm_order])}
+    else:
+        arguments |= {"C": model.C, "lam": model.lam, "norm_order": model.norm_order}
+    if kernel is not None:
+        arguments["kernel"] = kernels.WithIntercept(kernel) if config.data.intercept else kernel
+    factors = class_factors(model, train.classes)
+    try:
+        weights = with_class_weight(factors, train.y, train.weights, len(train.classes))
+        return jaxmc.make_problem(train.arrange(train.x), train.y, weights=weights, **arguments)
+    except ValueError as error:
+        if model.kernel == "precomputed" and isinstance(error, GramError):
+            advice = "Check the serial numbers, and write the values with all their digits."
+            raise ValueError(f"{config.data.train}: the {error}. {advice}") from None
+        raise in_config_words("[model]", error) from None
+
+
+def require_pairing(
+    config: Config, problem: jaxmc.Problem, solver: solvers.Solver | None, sharded: bool
+) -> None:
+    """Refuses an experiment or a solver that cannot take the problem."""
+    is_selection = config.experiment == "select"
+    has_validation = config.data.validation or config.data.validation_rows
+    by_rows = is_selection and config.select.folds is None and not has_validation
+    try:
+        if by_rows or config.experiment in ("leave_one_out", "audit"):
+            require_uniqueness(problem)
+    except ValueError as error:
+        table = "select" if is_selection and config.select.norm_order else "model"
+        raise in_config_words(f"{table}.norm_order", error) from None
+    try:
+        if solver is not None:
+            _loop.resolve(problem, solver, None)
+    except ValueError as error:
+        raise in_config_words("solver.method", error) from None
+    try:
+        if sharded:
+            require_shardable(problem, solver)
+    except ValueError as error:
+        raise in_config_words("solver.shard", error) from None
+
+
+def in_config_words(key: str, error: ValueError) -> ValueError:
+    """A message of the library's, as one about `key`."""
+    message = str(error)
+    for name, word in _CONFIG_WORDS.items():
+        message = message.replace(name, word)
+    return ValueError(f"{key}: {message}")

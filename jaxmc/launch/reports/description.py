@@ -1,0 +1,184 @@
+"""The part of every fitting experiment's report that describes the full fit."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import jaxmc
+from jaxmc import bounds
+from jaxmc.launch.inputs.job import Job
+from jaxmc.launch.reports import coefficients
+from jaxmc.launch.reports.report import Report
+from jaxmc.model import Model
+from jaxmc.solvers import Solution
+
+
+class Fitted(NamedTuple):
+    """A solution, and its model for scaled lines; None unless the solution is finite."""
+
+    solution: Solution
+    model: Model | None
+
+    @classmethod
+    def of(cls, job: Job, solution: Solution) -> "Fitted":
+        finite = np.isfinite(solution.params).all()
+        return cls(solution, jaxmc.make_model(job.problem, solution) if finite else None)
+
+
+def files(job: Job) -> list[str]:
+    """The files that every fitting experiment writes."""
+    return ["model.npz", "rows.csv", *[coefficients.FILE] * coefficients.applies(job)]
+
+
+def data_fields(job: Job) -> dict[str, Any]:
+    """Those of results.json that say what the training set is."""
+    train = job.train
+    return {
+        "kind": train.data.kind,
+        "num_rows": len(train),
+        "num_features": None if job.columns else train.data.x.shape[1],
+        "labels": train.classes or None,
+    }
+
+
+def data_line(job: Job) -> tuple[str, str]:
+    """The same for the terminal."""
+    sizes = {"features": data_fields(job)["num_features"], "classes": len(job.train.classes)}
+    return "data", count_line(job.train.counts() | sizes)
+
+
+def outline(job: Job, solution: Solution, model: Model | None = None) -> Report:
+    """A report on the problem, and on how its fit ended."""
+    status = jaxmc.Status(int(solution.status))
+    converged = status == jaxmc.Status.CONVERGED
+    results = data_fields(job) | {
+        "lam": float(job.problem.lam),
+        "norm_order": job.config.model.norm_order,
+        "kernel": _kernel(job),
+        "num_support_vectors": len(model.params) if model and model.support else None,
+        "fitted_to_data": _fitted_to_data(job),
+        "primal_value": float(solution.primal_value),
+        "dual_value": float(solution.dual_value),
+        "gap": float(solution.gap),
+        "steps": int(solution.steps),
+        "status": status.name.lower(),
+        "converged": converged,
+    }
+    if job.config.model.class_weight is not None:
+        results["class_weight"] = job.config.model.class_weight
+    shortfalls = [] if converged else [f"the fit did not converge. {status.advice}"]
+    return Report(model, results, {}, {}, _summary(job, results), shortfalls)
+
+
+def describe(
+    job: Job, fitted: Fitted, prediction: np.ndarray, loo: jaxmc.LeaveOneOut | None = None
+) -> Report:
+    """A report on the fit and its training `prediction`, as yet without rows or plots."""
+    solution, train = fitted.solution, job.train
+    status = jaxmc.Status(int(solution.status))
+    model = _for_raw_rows(job, fitted.model) if fitted.model else None
+    report = outline(job, solution, model)
+    for name, examples in [("train", train), ("validation", job.validation), ("test", job.test)]:
+        if examples is not None:
+            found = prediction if name == "train" else examples.predict(fitted.model)
+            rates = examples.errors(found)
+            report = with_errors(report, name, rates if model else dict.fromkeys(rates, np.nan))
+    applicable = _bounds(job, solution, loo) if model and status != jaxmc.Status.NOT_CONVEX else {}
+    report.results["bounds"] = {name: record(bound) for name, bound in applicable.items()}
+    if fitted.model and coefficients.applies(job):
+        return coefficients.with_table(report, job, fitted.model)
+    return report
+
+
+def with_errors(report: Report, name: str, rates: dict[str, float], remark: str = "") -> Report:
+    """Adds the error rates of one set. The terminal shows the others where they differ."""
+    shown = {metric: f"{value:.2%}" for metric, value in rates.items()}
+    error = shown.pop("error")
+    others = [f"{m.removesuffix('_error')} {text}" for m, text in shown.items() if text != error]
+    return report.extended(
+        results={f"{name.lower()}_{metric}": value for metric, value in rates.items()},
+        summary=[(f"{name} error", ", ".join([error + remark, *others]))],
+    )
+
+
+def _bounds(job: Job, solution: Solution, loo: jaxmc.LeaveOneOut | None) -> dict[str, bounds.Bound]:
+    found, table = bounds.applicable(job.problem, solution, loo), job.config.bounds
+    if table.risk and job.train.data.kind == "rows":
+        key = jax.random.key(job.config.seed)
+        found |= bounds.applicable_risk(
+            job.problem, solution, key, delta=table.delta, draws=table.draws
+        )
+    return found
+
+
+def _for_raw_rows(job: Job, model: Model) -> Model:
+    """The model for raw rows, as the data's files hold them."""
+    data = job.train.data
+    model = dataclasses.replace(
+        model,
+        labels=job.train.classes or None,
+        index_base=data.index_base,
+        feature_names=data.feature_names,
+    )
+    if model.support is None or job.columns is None:
+        return dataclasses.replace(model, scaling=job.scaling)
+    indices = job.columns.indices[model.support.indices]
+    support = dataclasses.replace(model.support, indices=indices, width=job.columns.width)
+    return dataclasses.replace(model, support=support)
+
+
+def _kernel(job: Job) -> dict[str, Any] | None:
+    if job.kernel is None:
+        return None
+    table = job.config.model
+    parameters = {key: getattr(job.kernel, key) for key in table.kernel_parameters()}
+    return {"name": table.kernel, "parameters": parameters}
+
+
+def _fitted_to_data(job: Job) -> list[str]:
+    """The keys whose values depend on the rows. Every bound takes them for fixed."""
+    config = job.config
+    fitted = {
+        "data.scale": config.data.scale in ("standard", "max_abs"),
+        "model.gamma": config.model.parameters.get("gamma") == "scale",
+        "model.class_weight": config.model.class_weight == "balanced",
+        "model.C": config.experiment == "select",
+        "model.norm_order": config.experiment == "select" and bool(config.select.norm_order),
+    }
+    return [key for key in fitted if fitted[key]]
+
+
+def count_line(counts: Mapping[str, int | None]) -> str:
+    """Those that are not zero or None.
+
+    >>> count_line({"rows": 1797, "features": None, "classes": 10})
+    '1,797 rows, 10 classes'
+    """
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+
+
+def _summary(job: Job, results: dict[str, Any]) -> list[tuple[str, str]]:
+    table, lam = job.config.model, results["lam"]
+    loss = table.loss
+    if loss == "composite":
+        loss += " {psi} of {phi}".format(**table.parameters)
+    model = [loss, f"C = {1 / (lam * results['num_rows']):.6g}", f"lam = {lam:.6g}"]
+    if table.norm_order != 2:
+        model.append(f"norm_order = {table.norm_order}")
+    lines = {"model": model}
+    if kernel := results["kernel"]:
+        parameters = (f"{key} = {value:.6g}" for key, value in kernel["parameters"].items())
+        lines["kernel"] = [kernel["name"], *parameters]
+        if (count := results["num_support_vectors"]) is not None:
+            lines["kernel"].append(f"{count:,} support vectors")
+    lines["objective"] = ["{primal_value:.8g}, gap {gap:.2g}, {status}".format(**results)]
+    return [data_line(job), *((name, ", ".join(parts)) for name, parts in lines.items())]
+
+
+def record(bound: bounds.Bound) -> dict[str, Any]:
+    """A bound's entry in results.json."""
+    fields = "source quantity kind value terms measured measured_interval error_bound vacuous"
+    return {field: getattr(bound, field) for field in fields.split()}

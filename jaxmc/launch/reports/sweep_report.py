@@ -1,0 +1,99 @@
+"""What a sweep found: a line for each point and each fit, the summary and the figure."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxmc.launch.config import schema
+from jaxmc.launch.config.grid import Grid
+from jaxmc.launch.reports import figure, fits, summary
+from jaxmc.launch.reports.report import Report, to_columns
+
+FILES = ["sweep.csv", "summary.csv", fits.FILE, *figure.FILES]
+_SHOWN_LINES, _SHOWN_REMARKS = 60, 5
+_RATES = ("train_error", "loo_error", "validation_error", "test_error")
+# What is the same at every point, or is text.
+_NOT_TABULATED = {"format_version", "versions", "device", "num_devices", "num_processes"}
+_NOT_TABULATED |= {"source", "quantity", "work", "ran_on"}
+
+
+def report(grid: Grid, results: Mapping[str, dict[str, Any]], resumed: int) -> Report:
+    """From the results.json of each point, by its name."""
+    lines, fit_lines = [], []
+    for point, (name, found) in zip(grid.points, results.items(), strict=True):
+        values = {"point": name} | {key: _cell(value) for key, value in point.values.items()}
+        lines.append(values | dict(_flat(found)) | values)
+        fit_lines += [values | line for line in fits.lines_of(found)]
+    failed = [line for line in lines if "failure" in line]
+    short = sum(not line.get("converged", True) for line in lines) - len(failed)
+    shortfalls = [f"point {x['point']} failed: {x['failure']}" for x in failed[:_SHOWN_REMARKS]]
+    if (more := len(failed) - _SHOWN_REMARKS) > 0:
+        shortfalls.append(f"so did {more:,} more; sweep.csv has the reasons.")
+    if short:
+        shortfalls.append(f"{short:,} of {len(lines):,} points did not converge; see sweep.csv.")
+    warnings = [
+        f"point {name}: {warning}"
+        for name, found in results.items()
+        for warning in found.get("warnings", [])
+    ]
+    if (more := len(warnings) - _SHOWN_REMARKS) > 0:
+        warnings[_SHOWN_REMARKS:] = [f"the points' results.json files have {more:,} more warnings."]
+    tables = {"sweep.csv": to_columns(lines)}
+    tables["sweep.csv"].setdefault("failure", [None] * len(lines))
+    if fit_lines:
+        tables[fits.FILE] = to_columns(fit_lines)
+    counts = {"total": len(lines), "resumed": resumed, "failed": len(failed), "unconverged": short}
+    overview = Report(
+        model=None,
+        results={"converged": not shortfalls, "points": counts},
+        tables=tables,
+        plots={},
+        summary=[("points", ", ".join(f"{count:,} {name}" for name, count in counts.items()))],
+        shortfalls=shortfalls,
+        warnings=warnings,
+    )
+    return _with_summary(overview, grid, lines)
+
+
+def _with_summary(overview: Report, grid: Grid, lines: list[dict[str, Any]]) -> Report:
+    spec, plan, present = grid.views.summary, grid.views.figure, overview.tables["sweep.csv"]
+    listed = spec.columns or [name for name in _RATES if name in present]
+    drawn = [name.removesuffix(summary.DIFFERENCE) for row in plan.rows().values() for name in row]
+    columns, axes = list(dict.fromkeys(listed + drawn)), list(grid.points[0].values)
+    groups = summary.summarise(lines, axes, columns, spec)
+    warnings = [
+        f"sweep.csv has no column {name}; the nearest is {schema.nearest(name, present)}."
+        for name in columns
+        if name not in present
+    ]
+    header = [("summary", f"mean ± standard error over {spec.over}")] * (spec.over in axes)
+    if spec.baseline:
+        named = ", ".join(f"{axis} = {value}" for axis, value in spec.baseline.items())
+        header.append(("differences", f"paired, from {named}"))
+    table = summary.to_table(groups, summary.names([c for c in listed if c in present], spec))
+    if (more := len(groups) - _SHOWN_LINES) > 0:
+        header.append(("not shown", f"the last {more:,} lines of summary.csv"))
+    has_figure = plan.x is not None and any(group.estimates for group in groups)
+    return overview.extended(
+        tables={"summary.csv": to_columns(summary.to_lines(groups, summary.names(columns, spec)))},
+        files=figure.render(plan, groups) if has_figure else {},
+        summary=header,
+        details=[table[: 1 + _SHOWN_LINES]],
+        warnings=warnings,
+    )
+
+
+def _flat(results: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in results.items():
+        if key in _NOT_TABULATED:
+            continue
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        elif key.endswith("interval") and value:
+            yield from zip((f"{prefix}{key}.low", f"{prefix}{key}.high"), value, strict=True)
+        elif not isinstance(value, list) and value is not None:
+            yield prefix + key, value
+
+
+def _cell(value: Any) -> Any:
+    return "" if value is None else json.dumps(value) if isinstance(value, list | dict) else value

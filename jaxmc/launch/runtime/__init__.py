@@ -1,0 +1,1 @@
+"""Where a run happens: its devices and processes, its workdir, and the compilation cache."""

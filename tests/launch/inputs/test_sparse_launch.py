@@ -1,0 +1,76 @@
+"""The launcher on a file with a million columns."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import jaxmc
+from jaxmc.data.files import read_file
+from jaxmc.launch.config.grid import load as load_config
+from jaxmc.launch.inputs import job
+from jaxmc.launch.reports import plots
+from jaxmc.launch.run import DONE, launch
+
+WIDTH = 10**6
+CONFIG = """
+experiment = "fit"
+data = { train = "wide.svm", test = "wide.svm" }
+model = { loss = "max_ent", C = 1 }
+bounds = { risk = false }
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("wide.toml").write_text(CONFIG)
+
+
+def write(num_rows, length):
+    """Each row has features of its own, and the first has the last column."""
+    lines = (
+        " ".join([str(row % 2), *(f"{WIDTH - row * length - k}:{k + 2}" for k in range(length))])
+        for row in range(num_rows)
+    )
+    Path("wide.svm").write_text("\n".join(lines))
+
+
+def test_a_million_columns_are_fitted_and_scored(monkeypatch):
+    monkeypatch.setattr(plots, "render", lambda draw, title, file: None)
+    write(num_rows=4, length=500)
+    assert launch("wide.toml", {"data.scale": "unit_norm"}, Path("out"), False) == DONE
+    results = json.loads(Path("out/results.json").read_text())
+    assert (results["num_features"], results["train_error"], results["test_error"]) == (WIDTH, 0, 0)
+    scores = np.asarray(jaxmc.scores(jaxmc.load("out/model.npz"), read_file(Path("wide.svm")).x))
+    margins = np.genfromtxt("out/rows.csv", delimiter=",", names=True)["margin"]
+    np.testing.assert_allclose(margins, (scores[:, 0] - scores[:, 1]) * [1, -1, 1, -1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("scale", ["none", "max_abs", "unit_norm"])
+def test_the_problem_gets_sparse_rows(scale, monkeypatch):
+    monkeypatch.setattr(jaxmc, "make_problem", lambda x, y, **options: x)
+    monkeypatch.setattr(scipy.sparse.csr_array, "toarray", pytest.fail)
+    write(num_rows=5000, length=1)
+    found = job.prepare(load_config("wide.toml", {"data.scale": scale}))
+    for x in (found.problem, found.test.x):
+        assert (x.format, x.shape, x.nnz) == ("csr", (5000, WIDTH + 1), 2 * 5000)
+        assert x.max() == (2 if scale == "none" else 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "cause"),
+    [
+        ("2000000000:1", {"data.scale": "standard"}, 'GB.*data.scale = "max_abs"'),
+        ("2000000000:1", {"model.kernel": "rbf"}, "GB.*a kernel takes dense rows"),
+        ("2000000000:1", {}, "GB.*renumber indices"),
+        ("9:1e200", {}, "row 0 overflows float64"),
+        ("9:1e30", {"dtype": "float32"}, "row 0 overflows float32"),
+    ],
+)
+def test_what_cannot_be_held_is_refused(text, overrides, cause):
+    Path("wide.svm").write_text("\n".join(f"{label} {text}" for label in range(500)))
+    with pytest.raises(ValueError, match=cause):
+        job.prepare(load_config("wide.toml", overrides))
