@@ -17,6 +17,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmc._inputs import is_traced
+from jaxmc._numerics.indices import same_index
 from jaxmc._regularizers import Euclidean, Regularizer
 from jaxmc._rounding import root, underflow
 from jaxmc.features._base import Features
@@ -98,8 +99,8 @@ class Problem:
 
     def _without(self, row: Array) -> Self:
         """The problem with s_row = 0, and the same lam·n. A row out of range gives NaN."""
-        index = jnp.arange(self.num_rows)
-        weights = jnp.where(index == row, 0, self.weights)
+        removed = same_index(jnp.asarray(row), jnp.arange(self.num_rows))
+        weights = jnp.where(removed, 0, self.weights)
         return dataclasses.replace(
             self, weights=jnp.where((row >= 0) & (row < self.num_rows), weights, jnp.nan)
         )

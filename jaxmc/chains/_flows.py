@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmc._numerics.indices import same_index
 from jaxmc.chains._problem import ChainProblem
 from jaxmc.chains._recursions import Marginals
 
@@ -58,7 +59,8 @@ def repair(problem: ChainProblem, dual: Array) -> tuple[Array, Array]:
 def marginals(problem: ChainProblem, flows: Flows) -> Marginals:
     """Those of feasible flows. Only `rivals` is rounded."""
     layout, labels, classes = problem.layout, problem._token_labels, problem.num_classes
-    true = (flows.sources == jnp.roll(labels, 1)[:, None]) & (flows.targets == labels[:, None])
+    true = same_index(jnp.roll(labels, 1)[:, None], flows.sources)
+    true &= same_index(labels[:, None], flows.targets)
     strays = jnp.where(true | layout.first[:, None], 0, flows.masses)
     num_lanes = layout.grid.shape[1]
     places = flows.sources, flows.targets, (layout.cells % num_lanes)[:, None]
@@ -69,7 +71,8 @@ def marginals(problem: ChainProblem, flows: Flows) -> Marginals:
 
 def expected_costs(problem: ChainProblem, flows: Flows) -> Array:
     """Each token's probability of a wrong label."""
-    return jnp.where(flows.targets == problem._token_labels[:, None], 0, flows.masses).sum(1)
+    right = same_index(problem._token_labels[:, None], flows.targets)
+    return jnp.where(right, 0, flows.masses).sum(1)
 
 
 def _by_label(labels: Array, masses: Array, classes: int) -> Array:

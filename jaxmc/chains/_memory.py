@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmc._numerics.indices import same_index
 from jaxmc._rounding import matmul
 
 # Pairs remembered: the most, unless they would hold more entries than this, but the least anyway.
@@ -36,7 +37,7 @@ class Memory(NamedTuple):
         move, change = (jnp.where(wanted, factor * part.ravel(), 0) for part in (move, change))
         moves, changes = self.moves.at[place].set(move), self.changes.at[place].set(change)
         # The inverse of a corner of a triangular matrix is that corner of its inverse.
-        here = jnp.arange(len(moves)) == place
+        here = same_index(place, jnp.arange(len(moves)))
         inverse = jnp.where(here | here[:, None], 0, self.inverse)
         column = jnp.where(here, wanted, -matmul(inverse, matmul(moves, change)))
         inverse = inverse.at[:, place].set(column)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmc._numerics.indices import same_index
 from jaxmc.chains._layout import Layout
 from jaxmc.losses._base import is_label
 
@@ -100,7 +101,8 @@ def backward(
         terms = jax.lax.optimization_barrier(jnp.exp(joint - joint.max(0)))
         pairs = terms * (following / terms.sum(0))
         nodes = pairs.sum(1)
-        pairs = jnp.where(last | ((order == label)[:, None] & (order == next_label)), 0, pairs)
+        true = same_index(label, order)[:, None] & same_index(next_label, order)
+        pairs = jnp.where(last | true, 0, pairs)
         # Two sums of c terms have a smaller error bound than one of c².
         strays = jax.lax.optimization_barrier(pairs.sum(0)).sum(0)
         return (nodes, rivals + weight * pairs), (nodes, strays)

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxmc._certificate import Certificate, amend, amend_support
+from jaxmc._numerics.indices import same_index
 from jaxmc._rounding import matmul
 from jaxmc.loo._ball import Ball, certified_ball
 from jaxmc.loo._job import Job
@@ -71,7 +72,7 @@ def _moves(problem: Problem, shared: _Shared, rows: Array, alphas: Array) -> Arr
     """For each removed row, moves u of mass that nearly minimise the squared radius of its ball,
     slope·u + ‖ΔV(u) - φ(x_k) ⊗ α_k‖²/4. They are only proposals, so float32 will do."""
     variables = shared.variables
-    frozen = variables.row == rows[:, None]
+    frozen = same_index(rows[:, None], variables.row)
     low, high, linear, inverse, penalties = (
         values.astype(jnp.float32)
         for values in (

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxmc._numerics.indices import same_index
 from jaxmc._rounding import gamma
 from jaxmc.losses._simplex import project_on_simplex
 
@@ -55,7 +56,7 @@ class Curvature(NamedTuple):
 
 def is_label(labels: Array, num_classes: int) -> Array:
     """The boolean one-hot form of `labels`."""
-    return labels[..., None] == jnp.arange(num_classes, dtype=jnp.int32)
+    return same_index(labels[..., None], jnp.arange(num_classes, dtype=jnp.int32))
 
 
 def relative_scores(scores: Array, labels: Array) -> Array:
