@@ -1,0 +1,2 @@
+# The script in there imports the release's own modules.
+collect_ignore = ["fixtures"]
