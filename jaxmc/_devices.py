@@ -1,9 +1,40 @@
 """What jaxmc knows about devices. It sets the sizes of blocks and chunks, and never a bound."""
 
+import contextlib
+import math
+import os
 import warnings
+from pathlib import Path
 from typing import Any
 
 import jax
+
+
+def host_bytes(root: Path = Path("/")) -> float:
+    """The machine's memory, or the limit of this process's cgroup, as Slurm and Docker set one."""
+    limits = [math.inf]
+    if hasattr(os, "sysconf"):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for file in _limit_files(root):
+        with contextlib.suppress(OSError, ValueError):  # No limit is no file, or "max".
+            limits.append(int(file.read_text()))
+    return min(limits)
+
+
+def _limit_files(root: Path) -> list[Path]:
+    """Those of the process's groups and of all above them, whose limits bind it too.
+
+    A container may see its own group at the top of the hierarchy, whatever its path says.
+    """
+    files = []
+    with contextlib.suppress(OSError, ValueError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "memory" in controllers.split(","):  # Version 2, or version 1.
+                name = "memory.limit_in_bytes" if controllers else "memory.max"
+                top, group = root / "sys/fs/cgroup" / controllers, Path(path.lstrip("/"))
+                files += [top / folder / name for folder in (group, *group.parents)]
+    return files
 
 
 def device_bytes(device: Any) -> int | None:

@@ -1,7 +1,6 @@
 """Checks and conversions of users' arguments. Values of tracers are not checked, shapes are."""
 
 import numbers
-import os
 from typing import Any
 
 import jax
@@ -10,6 +9,8 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 from jax.typing import DTypeLike
+
+from jaxmc._devices import host_bytes
 
 _ALIGNMENT = 64
 
@@ -100,15 +101,15 @@ def is_integer(value: Any) -> bool:
 def require_memory(what: str, shape: tuple[int, ...], copies: int, advice: str) -> None:
     """Refuses `copies` float64 arrays of this shape if they exceed the host's memory."""
     needed = 8 * copies * np.prod(shape, dtype=float)
-    available = (
-        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        if hasattr(os, "sysconf")
-        else np.inf
-    )
-    if needed > available:
+    require_bytes(f"{what} of shape {shape}", needed, advice)
+
+
+def require_bytes(what: str, needed: float, advice: str) -> None:
+    """Refuses work that needs more bytes than the host's memory has."""
+    if needed > (available := host_bytes()):
         raise ValueError(
-            f"{what} of shape {shape} would need about {needed / 1e9:,.0f} GB, and this machine "
-            f"has {available / 1e9:,.0f} GB: {advice}"
+            f"{what} would need about {needed / 1e9:,.1f} GB, and this machine has "
+            f"{available / 1e9:,.1f} GB: {advice}"
         )
 
 

@@ -8,6 +8,7 @@ from jaxmc.model import Label
 Column = int | str
 """A table's column by name or by number from 1, or the name of an array in an archive."""
 _Lines = Annotated[int, "a whole number from 0", lambda value: value >= 0]
+_Base = Annotated[int, "0 or 1", lambda value: value in (0, 1)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,9 +32,15 @@ class ReadOptions:
     decimal: Literal[".", ","] | None = None
     header: bool | None = None
     skip_lines: _Lines | None = None
+    sheet: int | str | None = None
+    encoding: str | None = None
+    text_labels: bool | None = None
+    not_missing: list[str] | None = None
+    index_base: _Base | None = None
+    best_grade: Literal["highest", "lowest"] | None = None
 
     def __post_init__(self) -> None:
-        for one, other in [("group", "sequence"), ("label", "chosen")]:
+        for one, other in [("group", "sequence"), ("label", "chosen"), ("cost", "best_grade")]:
             if getattr(self, one) is not None and getattr(self, other) is not None:
                 raise ValueError(f"data.{one} and data.{other} are both set; keep one.")
         for key in ("chosen", "alternative", "cost"):

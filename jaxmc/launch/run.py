@@ -112,7 +112,7 @@ def _keeper(store: Store | None) -> Callable[[cluster.Parts], None]:
 
 def _finish(ready: _Ready, site: Site, store: Store | None) -> int:
     for note in ready.notes * (store is not None):
-        print(f"note: {note}.", file=sys.stderr)
+        print(f"{note}." if note.startswith("warning: ") else f"note: {note}.", file=sys.stderr)
     if store is not None and site.saved:
         print(f"note: continuing the run in {store.folder}.", file=sys.stderr)
     draws = store is not None and any(file.endswith(".png") for file in ready.fingerprint.files)

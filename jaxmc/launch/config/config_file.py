@@ -106,6 +106,8 @@ def merge(file: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Overrides win, also over the file's keys that they make meaningless."""
     merged = file | dict(overrides)
     displaced = with_rivals(overrides)
+    # A file of labels belongs to the data file that it was written for.
+    displaced |= {f"{key}_labels" for key in _DATA_SETS if key in displaced and key in file}
     # Another loss, kernel, method or optimiser displaces the parameters of the file's. A file
     # that is invalid without its overrides has none to displace.
     with contextlib.suppress(ValueError):

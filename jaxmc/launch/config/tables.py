@@ -79,6 +79,9 @@ class DataConfig(ReadOptions, _Sources, Table):
     test_rows: Count | _Probability | None = None
     validation_rows: Count | _Probability | None = None
     label_noise: _Rate | None = None
+    train_labels: File | None = None
+    test_labels: File | None = None
+    validation_labels: File | None = None
     weight_file: File | None = None
     feature_names: list[str] | File | None = None
     scale: scaling.Method = "none"

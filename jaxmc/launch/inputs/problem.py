@@ -55,7 +55,7 @@ def class_factors(model: ModelConfig, classes: tuple[Label, ...]) -> Any:
         return model.class_weight
     factors = {}
     for name, factor in model.class_weight.items():
-        if (label := parse_label(name)) not in classes:
+        if (label := name if name in classes else parse_label(name)) not in classes:
             nearest = schema.nearest(name, map(str, classes))
             raise ValueError(
                 f"model.class_weight has {name!r}, which is no label of data.train; the nearest "
