@@ -3,17 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from jaxmc import bounds, kernels, loo, losses, solvers
-from jaxmc._make_problem import make_problem
-from jaxmc._objectives import (
-    dual_objective,
-    duality_gap,
-    optimal_beta,
-    partial_dual_objective,
-    primal_objective,
-    project_dual,
-    representer,
-)
+from jaxmc import _aliases, bounds, kernels, loo, losses, solvers
 from jaxmc.chains import Chain
 from jaxmc.data.model_file import load, save
 from jaxmc.features._candidates import Candidates
@@ -28,8 +18,18 @@ from jaxmc.losses import (
     MaxHinge,
     SumHinge,
 )
-from jaxmc.model import make_model, predict, probabilities, scores
-from jaxmc.problem import Problem
+from jaxmc.models._model import make_model, predict, probabilities, scores
+from jaxmc.problems._make_problem import make_problem
+from jaxmc.problems._objectives import (
+    dual_objective,
+    duality_gap,
+    optimal_beta,
+    partial_dual_objective,
+    primal_objective,
+    project_dual,
+    representer,
+)
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.solvers import Solution, Status
 from jaxmc.solvers._solve import solve
 
@@ -70,6 +70,8 @@ __all__ = [
     "solve",
     "solvers",
 ]
+
+_aliases.install()
 
 # These load on first use. They are not in `__all__`, where one would shadow scikit-learn itself.
 if _typing.TYPE_CHECKING:

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxmc import _inputs, _rounding
-from jaxmc._pytree import register_variant
-from jaxmc._rounding import matmul
+from jaxmc import _inputs
+from jaxmc._numerics import rounding
+from jaxmc._numerics.pytree import register_variant
+from jaxmc._numerics.rounding import matmul
 
 __all__ = ["RBF", "Kernel", "Linear", "Polynomial", "Precomputed", "WithIntercept"]
 
@@ -25,26 +26,26 @@ class Kernel(abc.ABC):
     def __call__(self, x: ArrayLike, z: ArrayLike) -> Array:
         """K(x, z) for two rows."""
         dtype = jnp.result_type(jnp.asarray(x), jnp.asarray(z), float)
-        return self._matrix(jnp.asarray(x, dtype)[None], jnp.asarray(z, dtype)[None])[0, 0]
+        return self.matrix(jnp.asarray(x, dtype)[None], jnp.asarray(z, dtype)[None])[0, 0]
 
     @abc.abstractmethod
-    def _matrix(self, x: Array, z: Array) -> Array:
+    def matrix(self, x: Array, z: Array) -> Array:
         """K(x_i, z_j) for all pairs of rows."""
 
     @abc.abstractmethod
-    def _errors(self, z: Array) -> Array:
+    def errors(self, z: Array) -> Array:
         """ε, such that `_matrix` of rows of z with z is within (ε_i + ε_j)·√(K_ii·K_jj)."""
 
-    def _diagonal(self, x: Array) -> Array:
+    def diagonal(self, x: Array) -> Array:
         return jax.vmap(self)(x, x)
 
-    def _checked(self, dtype: DTypeLike) -> Self:
+    def checked(self, dtype: DTypeLike) -> Self:
         """This kernel with its parameters validated and cast."""
         del dtype
         return self
 
     @property
-    def _base(self) -> "Kernel":
+    def base(self) -> "Kernel":
         """The kernel without any intercept."""
         return self
 
@@ -60,11 +61,11 @@ class Linear(Kernel):
 
     name: ClassVar[str] = "linear"
 
-    def _matrix(self, x: Array, z: Array) -> Array:
+    def matrix(self, x: Array, z: Array) -> Array:
         return matmul(x, z.T)
 
-    def _errors(self, z: Array) -> Array:
-        return _each_row(_rounding.gamma(z.shape[1], z.dtype) / 2, z)
+    def errors(self, z: Array) -> Array:
+        return _each_row(rounding.gamma(z.shape[1], z.dtype) / 2, z)
 
 
 @register_variant
@@ -80,19 +81,19 @@ class RBF(Kernel):
 
     name: ClassVar[str] = "rbf"
 
-    def _matrix(self, x: Array, z: Array) -> Array:
+    def matrix(self, x: Array, z: Array) -> Array:
         # Far from the origin, the expansion of the square would cancel.
         center = z.mean(0)
         x, z = x - center, z - center
         squares = (x * x).sum(1, keepdims=True) + (z * z).sum(1) - 2 * matmul(x, z.T)
         return jnp.exp(-jnp.maximum(squares, 0) * self.gamma)
 
-    def _errors(self, z: Array) -> Array:
+    def errors(self, z: Array) -> Array:
         exponents = ((z - z.mean(0)) ** 2).sum(1) * self.gamma
-        flushed = _rounding.underflow(8 * z.shape[1], z.dtype) * self.gamma
-        return _rounding.gamma(2 * z.shape[1] + 16, z.dtype) * (exponents + 0.25) + flushed
+        flushed = rounding.underflow(8 * z.shape[1], z.dtype) * self.gamma
+        return rounding.gamma(2 * z.shape[1] + 16, z.dtype) * (exponents + 0.25) + flushed
 
-    def _checked(self, dtype: DTypeLike) -> Self:
+    def checked(self, dtype: DTypeLike) -> Self:
         return type(self)(jnp.asarray(_inputs.as_scalar(self.gamma, "the kernel's gamma", dtype)))
 
 
@@ -107,15 +108,15 @@ class Polynomial(Kernel):
 
     name: ClassVar[str] = "polynomial"
 
-    def _matrix(self, x: Array, z: Array) -> Array:
+    def matrix(self, x: Array, z: Array) -> Array:
         # Scaling the product instead would magnify what underflows in it.
         scale = jnp.sqrt(jnp.asarray(self.gamma, x.dtype))
         return (matmul(x * scale, (z * scale).T) + self.coef0) ** self.degree
 
-    def _errors(self, z: Array) -> Array:
-        return _each_row(_rounding.gamma(self.degree * (z.shape[1] + 6), z.dtype) / 2, z)
+    def errors(self, z: Array) -> Array:
+        return _each_row(rounding.gamma(self.degree * (z.shape[1] + 6), z.dtype) / 2, z)
 
-    def _checked(self, dtype: DTypeLike) -> Self:
+    def checked(self, dtype: DTypeLike) -> Self:
         degree = _inputs.as_scalar(self.degree, "the kernel's degree", float)
         if _inputs.is_traced(degree) or degree % 1 or degree > 1000:
             raise ValueError(
@@ -138,10 +139,10 @@ class Precomputed(Kernel):
     def __call__(self, x: ArrayLike, z: ArrayLike) -> Array:
         raise TypeError("a precomputed kernel is not a function of two rows")
 
-    def _matrix(self, x: Array, z: Array) -> Array:
+    def matrix(self, x: Array, z: Array) -> Array:
         return x
 
-    def _errors(self, z: Array) -> Array:
+    def errors(self, z: Array) -> Array:
         return jnp.zeros(len(z), z.dtype)
 
 
@@ -157,18 +158,18 @@ class WithIntercept(Kernel):
     def __call__(self, x: ArrayLike, z: ArrayLike) -> Array:
         return self.kernel(x, z) + 1
 
-    def _matrix(self, x: Array, z: Array) -> Array:
-        return self.kernel._matrix(x, z) + 1
+    def matrix(self, x: Array, z: Array) -> Array:
+        return self.kernel.matrix(x, z) + 1
 
-    def _errors(self, z: Array) -> Array:
-        return self.kernel._errors(z) + _rounding.gamma(0.65, z.dtype)
+    def errors(self, z: Array) -> Array:
+        return self.kernel.errors(z) + rounding.gamma(0.65, z.dtype)
 
-    def _checked(self, dtype: DTypeLike) -> Self:
+    def checked(self, dtype: DTypeLike) -> Self:
         return type(self)(_as_kernel(self.kernel, dtype))
 
     @property
-    def _base(self) -> Kernel:
-        return self.kernel._base
+    def base(self) -> Kernel:
+        return self.kernel.base
 
 
 @jax.tree_util.register_static
@@ -187,21 +188,21 @@ class _Function(Kernel):
     def __hash__(self) -> int:
         return id(self.function)
 
-    def _matrix(self, x: Array, z: Array) -> Array:
+    def matrix(self, x: Array, z: Array) -> Array:
         with jax.default_matmul_precision("highest"):
             values = jax.vmap(jax.vmap(self.function, (None, 0)), (0, None))(x, z)
         if (shape := jnp.shape(values)[2:]) != ():
             raise ValueError(f"kernel must return one number for two rows, but gave shape {shape}")
         return jnp.asarray(values, x.dtype)
 
-    def _errors(self, z: Array) -> Array:
-        return _each_row(_rounding.gamma(z.shape[1] + 16, z.dtype) / 2, z)
+    def errors(self, z: Array) -> Array:
+        return _each_row(rounding.gamma(z.shape[1] + 16, z.dtype) / 2, z)
 
 
 def _as_kernel(kernel: object, dtype: DTypeLike) -> Kernel:
     """A validated kernel, from one of these objects or a function of two rows."""
     if isinstance(kernel, Kernel):
-        return kernel._checked(dtype)
+        return kernel.checked(dtype)
     if isinstance(kernel, type) or not callable(kernel):
         raise ValueError(
             "kernel must be an object such as jaxmc.kernels.RBF(0.1), or a function of two rows, "

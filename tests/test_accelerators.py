@@ -17,10 +17,12 @@ from reference import LBFGS, RBF, make_case, make_sparse_case
 from scipy.special import softmax
 
 import jaxmc
-from jaxmc import _devices, _objectives
+from jaxmc._numerics import devices
+from jaxmc.hessians import _dense
 from jaxmc.loo import _driver, _lanes, _refit
 from jaxmc.loo._journal import Journal, Start
-from jaxmc.solvers import Alternating, CoordinateAscent, _hessian, _joint_hessian, _loop, _sharded
+from jaxmc.problems import _objectives
+from jaxmc.solvers import Alternating, CoordinateAscent, _loop, _sharded
 
 # Enough for every stage of leave-one-out. No other test has this many, so none shares a trace.
 ROWS = 1031
@@ -34,7 +36,7 @@ def gpu(memory):
 @pytest.fixture(autouse=True)
 def on_a_gpu(monkeypatch):
     monkeypatch.setattr(_lanes, "_device", lambda _: gpu(16 * GIB))
-    monkeypatch.setattr(_devices, "accelerated", lambda: True)
+    monkeypatch.setattr(devices, "accelerated", lambda: True)
 
 
 def dense(loss, dtype=np.float32, width=4, **fields):
@@ -222,12 +224,12 @@ def test_lanes_follow_the_devices_memory(monkeypatch, memory, dtype, lanes):
 @pytest.mark.parametrize("joint", [False, True])
 def test_hessians_in_larger_steps_are_right(joint):
     if joint:
-        problem, module = lists("max_ent", np.float64), _joint_hessian
+        problem, module = lists("max_ent", np.float64), _lists
         x = np.asarray(problem.features.flat.x).reshape(ROWS, 4, 4)
     else:
-        problem, module = dense("max_ent", np.float64, plain=True), _hessian
+        problem, module = dense("max_ent", np.float64, plain=True), _dense
         x = np.einsum("jl,id->ijld", np.eye(4), problem.features.x).reshape(ROWS, 4, 16)
-    assert _hessian.chunks_at_once(problem, module.chunk_rows(problem), 32) > 1
+    assert _dense.chunks_at_once(problem, module.chunk_rows(problem), 32) > 1
     rng = np.random.default_rng(1)
     shares, weights = (
         softmax(rng.normal(size=(ROWS, 4)), 1),
@@ -238,7 +240,7 @@ def test_hessians_in_larger_steps_are_right(joint):
     def hessian():
         return module.data_hessian(
             problem,
-            problem.loss._curvature(jax.numpy.asarray(dual), 0 * dual, 1.0),
+            problem.loss.curvature(jax.numpy.asarray(dual), 0 * dual, 1.0),
             jax.numpy.asarray(weights, float),
         )
 

@@ -7,7 +7,7 @@ import pytest
 from reference import ADAM, LBFGS, exact, make_case, mixed_norm
 
 import jaxmc
-from jaxmc._certificate import certify
+from jaxmc.problems.flat._certificate import certify
 from jaxmc.solvers import Alternating, DualAscent
 
 ORDERS = (1.0, 1.01, 1.25, 1.5)

@@ -222,7 +222,7 @@ def test_class_blocks_give_the_ordinary_model(loss):
     np.testing.assert_allclose(found.params.reshape(4, 4), expected.params, atol=1e-4)
     np.testing.assert_allclose(found.primal_value, expected.primal_value, rtol=1e-10)
     rivalled = case.rivals.any(1)
-    np.testing.assert_allclose(joint._reach[rivalled], ordinary._reach[rivalled], rtol=1e-12)
+    np.testing.assert_allclose(joint.reach[rivalled], ordinary.reach[rivalled], rtol=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -314,7 +314,7 @@ def test_a_long_list_gets_at_most_twice_its_diameter(store):
     rng = np.random.default_rng(0)
     rows = [rng.normal(size=(k, 12)) * (rng.random((k, 12)) < 0.2) for k in (300, 3, 1)]
     lists = Candidates([store(part) for part in rows])
-    reach = jaxmc.make_problem(lists, [0, 0, 0], loss=jaxmc.MaxEnt(), C=1.0)._reach
+    reach = jaxmc.make_problem(lists, [0, 0, 0], loss=jaxmc.MaxEnt(), C=1.0).reach
     exact = np.array([np.linalg.norm(part[:, None] - part, axis=-1).max() for part in rows])
     assert np.all((exact <= reach * (1 + 1e-12)) & (reach <= 2 * exact))
 

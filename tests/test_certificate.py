@@ -6,8 +6,8 @@ import pytest
 from reference import ACCURACY, LOSSES, MAIN, cvxpy_dual, exact, make_case
 
 import jaxmc
-from jaxmc._certificate import certify
 from jaxmc.features._dense import Dense
+from jaxmc.problems.flat._certificate import certify
 
 each_dtype = pytest.mark.parametrize(
     "dtype", [pytest.param(np.float32, marks=pytest.mark.rounding), np.float64]

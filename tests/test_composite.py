@@ -26,7 +26,7 @@ def test_curvature_is_the_derivative_of_the_gradient(loss):
     @jax.jit
     def both(v):
         dual, expected = jax.jvp(loss.maximizer, (v,), (tangent,))
-        return loss.value(v)[0], loss._curvature(dual, v, 1.0).apply(tangent), expected
+        return loss.value(v)[0], loss.curvature(dual, v, 1.0).apply(tangent), expected
 
     alone, found, expected = both(v)
     assert alone == 0

@@ -15,9 +15,10 @@ from reference import (
 
 import jaxmc
 from jaxmc import Status
-from jaxmc._certificate import certify
-from jaxmc.loo import _driver, _pivoting, _shared_ascent
+from jaxmc.loo import _driver
 from jaxmc.loo._ball import certified_ball
+from jaxmc.loo._stages import _pivoting, _shared_ascent
+from jaxmc.problems.flat._certificate import certify
 from jaxmc.solvers import CoordinateAscent, Newton, _default
 
 SOLVER = CoordinateAscent()
@@ -119,7 +120,7 @@ def test_other_values_do_not_recompile(caplog):
 
 def test_only_large_problems_get_the_relay():
     def method(loss, rows):
-        return _default.default_method(make_sparse_case(loss).problem()._take(np.zeros(rows, int)))
+        return _default.default_method(make_sparse_case(loss).problem().take(np.zeros(rows, int)))
 
     assert method("max_hinge", 30) == method("lq_hinge", 2**14) == Newton()
     assert method("max_hinge", 2**14) == _default.Relay(SOLVER, Newton())
@@ -174,7 +175,7 @@ def test_lanes_of_sparse_refits_need_no_further_steps(loss, monkeypatch):
         _shared_ascent,
         "final_ball",
         lambda problem, _, full, params, dual, row, *__: (
-            certified_ball(problem, full, row, certify(problem._without(row), params, dual)),
+            certified_ball(problem, full, row, certify(problem.without(row), params, dual)),
         ),
     )
     case = make_sparse_case(loss)

@@ -8,7 +8,8 @@ from sklearn.metrics import pairwise
 import jaxmc
 from jaxmc import kernels
 from jaxmc.features import _gram
-from jaxmc.loo import _driver, _pivoting
+from jaxmc.loo import _driver
+from jaxmc.loo._stages import _pivoting
 from jaxmc.solvers import Decomposition, _decomposition
 
 X, Y = np.random.default_rng(0).normal(size=(30, 4)), np.arange(30) % 4

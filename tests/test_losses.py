@@ -188,7 +188,7 @@ def test_curvature_is_the_derivative_of_the_dual(loss):
     @jax.jit
     def both(v):
         dual, expected = jax.jvp(respond, (v,), (tangent,))
-        return loss._curvature(dual, v, 0.5).apply(tangent), expected
+        return loss.curvature(dual, v, 0.5).apply(tangent), expected
 
     np.testing.assert_allclose(*both(v), atol=1e-12)
 

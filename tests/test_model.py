@@ -11,8 +11,8 @@ from sklearn.metrics import pairwise
 
 import jaxmc
 from jaxmc import kernels
-from jaxmc._support import Support
-from jaxmc.model import Model, Scaling
+from jaxmc.models._model import Model, Scaling
+from jaxmc.models._support import Support
 
 PARAMS = np.array([[1.0, 0.0, -1.0], [0.0, 2.0, 1.0]])
 HINGE = Model(PARAMS, jaxmc.MaxHinge())

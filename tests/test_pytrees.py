@@ -6,7 +6,7 @@ import numpy as np
 from reference import COMPOSITE
 
 from jaxmc import kernels, losses, solvers
-from jaxmc._pytree import register_variant
+from jaxmc._numerics.pytree import register_variant
 
 VARIANTS = [
     *(loss() for loss in losses._BY_NAME.values()),

@@ -16,7 +16,7 @@ from jaxmc import _inputs
 from jaxmc.bounds import _sample
 from jaxmc.bounds._bound import Bound
 from jaxmc.bounds._conditions import namespace, or_infinite
-from jaxmc.problem import Problem
+from jaxmc.problems.flat._problem import Problem
 
 _TRIED_ORDERS = 512
 
@@ -35,7 +35,7 @@ def gaussian_complexity(
     It is at least G with probability 1 - `delta` over `key`. All weights must be 1.
     """
     radius, delta = _inputs.as_scalar(radius, "radius", float), as_probability(delta)
-    params = np.zeros(problem._params_shape, problem.dtype)
+    params = np.zeros(problem.params_shape, problem.dtype)
     sample = _sample.read(problem, params, _sample.as_key(key), draws)
     terms = {name: radius * term for name, term in monte_carlo(sample, delta).items()}
     value = or_infinite(sum(terms.values()), sample.unweighted & (radius > 0))

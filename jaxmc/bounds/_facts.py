@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 
 from jaxmc import _inputs
-from jaxmc._certificate import bounded_violations, certify
 from jaxmc._dispatch import generic
 from jaxmc.bounds._conditions import need, on_host, or_infinite
 from jaxmc.loo import LeaveOneOut
-from jaxmc.problem import Problem
+from jaxmc.problems.flat._certificate import bounded_violations, certify
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.solvers import Solution, Status
 from jaxmc.solvers._loop import starting_point
 
@@ -87,9 +87,9 @@ class Fit:
 def read_facts(problem: Problem, params: Array, dual: Array, status: Array) -> Facts:
     """The solution may be that of another lam or other weights, so it is certified afresh."""
     found = certify(problem, params, dual)
-    features, regularizer, weights = problem.features, problem._regularizer, problem.weights
-    modulus, reach, total = regularizer.modulus, problem._reach, weights.sum()
-    kappa = (problem._row_costs * reach**2).max() / modulus
+    features, regularizer, weights = problem.features, problem.regularizer, problem.weights
+    modulus, reach, total = regularizer.modulus, problem.reach, weights.sum()
+    kappa = (problem.row_costs * reach**2).max() / modulus
     widen = 1 + features.norm_error
     radius = jnp.sqrt(2 * found.gap(problem) / problem.lam / modulus)
 
@@ -98,7 +98,7 @@ def read_facts(problem: Problem, params: Array, dual: Array, status: Array) -> F
     lengths, length_errors = features.bounded_lengths(found.params, scores)
     norm = regularizer.norm(lengths + length_errors)
     raised = violations + error[:, None]
-    value = problem._objective(problem._row_loss.value(raised), norm**2 / 2)
+    value = problem.objective(problem.row_loss.value(raised), norm**2 / 2)
     worst = raised.max(-1)
     margin = jnp.minimum(1 - worst.max(), jnp.finfo(problem.dtype).max)
     candidates = (violations > -jnp.inf).sum(-1, dtype=problem.dtype) + 1
@@ -106,9 +106,9 @@ def read_facts(problem: Problem, params: Array, dual: Array, status: Array) -> F
         "objective": problem.num_rows * value / total,
         "kappa": widen * kappa,
         "factor": widen * jnp.maximum(1 + kappa, 2 * kappa),
-        "removed": widen * problem._dual_lengths(found.dual) / modulus,
+        "removed": widen * problem.dual_lengths(found.dual) / modulus,
         # docs/bounds.md derives these multiples.
-        "inexactness": (2 if problem._euclidean else 1 + 1.5**0.5) * radius,
+        "inexactness": (2 if problem.euclidean else 1 + 1.5**0.5) * radius,
         "hinge": (weights * jnp.maximum(worst + reach * radius, 0)).sum() / total,
         "log_candidates": (weights * jnp.log(candidates)).sum() / total,
         "squared_reach": widen * reach.max() ** 2,
@@ -126,7 +126,7 @@ def read_facts(problem: Problem, params: Array, dual: Array, status: Array) -> F
 def held_out_means(problem: Problem, loo: LeaveOneOut) -> dict[str, tuple[Array, ...]]:
     """The estimate, and the least and greatest possible value, of the means of H and of L."""
     order = jnp.argsort(loo.rows)
-    worst = problem._violations(loo.scores[order]).max(-1)
+    worst = problem.violations(loo.scores[order]).max(-1)
     error, loss, loss_error = loo.score_error[order], loo.loss[order], loo.loss_error[order]
     return {
         "hinge": weighted_means(problem, worst, error),

@@ -20,7 +20,7 @@ from jaxmc.bounds._bound import Bound
 from jaxmc.bounds._conditions import NotApplicableError, namespace, on_host, or_infinite
 from jaxmc.bounds._sample import Sample
 from jaxmc.bounds._union import Union, make_union
-from jaxmc.problem import Problem
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.solvers import Solution, Status
 from jaxmc.solvers._loop import starting_point
 

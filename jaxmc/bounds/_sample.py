@@ -10,14 +10,14 @@ from jax import Array
 
 from jaxmc import _inputs
 from jaxmc._dispatch import generic
-from jaxmc._regularizers import BlockNorm
-from jaxmc._rounding import gamma
+from jaxmc._numerics.rounding import gamma
 from jaxmc.bounds import _spectrum
 from jaxmc.bounds._conditions import need, on_host
 from jaxmc.features._base import Features
 from jaxmc.features._sparse import Sparse
 from jaxmc.losses._base import among_rivals, relative_scores
-from jaxmc.problem import Problem
+from jaxmc.problems.flat._problem import Problem
+from jaxmc.regularizers._block_norm import BlockNorm
 
 # Gaussian vectors are drawn this many numbers at a time. A Gram matrix that is not stored is
 # computed once for each batch, so a batch has at least `_MIN_COLUMNS` vectors.

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc._rounding import gamma, norm, underflow
+from jaxmc._numerics.rounding import gamma, norm, underflow
 from jaxmc.features._base import Features
 from jaxmc.features._gram import Gram, in_blocks
 from jaxmc.features._sparse import Sparse
@@ -40,7 +40,7 @@ def largest_eigenvalue(features: Features) -> Array:
         return sizes(features.combine(features.scores(features.lift(units))).T)
 
     if isinstance(features, Gram):
-        lengths, sums = features._in_blocks(of_rows)
+        lengths, sums = features.in_blocks(of_rows)
     elif num_rows <= width:
         lengths, sums = in_blocks(of_rows, num_rows, num_rows + width)
     else:

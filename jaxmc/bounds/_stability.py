@@ -18,7 +18,7 @@ from jaxmc.bounds._conditions import NotApplicableError, namespace, need, on_hos
 from jaxmc.bounds._facts import Fit, least_margin
 from jaxmc.loo import LeaveOneOut
 from jaxmc.losses import LqHinge, MaxEnt, MaxHinge, SumHinge
-from jaxmc.problem import Problem
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.solvers import Solution
 from jaxmc.solvers._solve import solve
 
@@ -102,9 +102,9 @@ def loo_separable_hinge_loss(
     """
     if separator is not None:
         params = _inputs.as_floats(separator, "separator", problem.dtype)
-        if params.shape != problem._params_shape:
+        if params.shape != problem.params_shape:
             raise ValueError(
-                f"separator must have the shape {problem._params_shape} of the parameters, "
+                f"separator must have the shape {problem.params_shape} of the parameters, "
                 f"but has shape {params.shape}"
             )
         solution = dataclasses.replace(solution, params=params)
@@ -113,7 +113,7 @@ def loo_separable_hinge_loss(
 
 def _separable_hinge_loss(fit: Fit) -> Bound:
     _need_hinge(fit.problem, "Corollary 2.1")
-    need(fit.problem._euclidean, "Corollary 2.1 is for a norm_order of 2 that is not traced")
+    need(fit.problem.euclidean, "Corollary 2.1 is for a norm_order of 2 that is not traced")
     f = fit.facts
     need(f.hard_margin, "Corollary 2.1 needs unit weights and lam·n <= M²")
     need(f.separator < np.inf, "Corollary 2.1 needs a separator with only positive margins")

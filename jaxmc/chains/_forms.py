@@ -1,34 +1,27 @@
 """Importing this module gives the library's generic functions their forms for label sequences."""
 
-from jaxmc import _make_problem as ordinary
-from jaxmc import _objectives as objectives
-from jaxmc import model
 from jaxmc._dispatch import extend, refusal
+from jaxmc.bounds import _chain_facts
 from jaxmc.bounds import _facts as facts
 from jaxmc.bounds import _sample as sample
 from jaxmc.bounds._conditions import NotApplicableError
-from jaxmc.chains import (
-    _certificate,
-    _derivatives,
-    _facts,
-    _loo,
-    _make_problem,
-    _model,
-    _objectives,
-    _solving,
-)
-from jaxmc.chains._chain import Chain
-from jaxmc.chains._model import ChainModel
-from jaxmc.chains._problem import ChainProblem
-from jaxmc.loo import _driver, _refit
+from jaxmc.chains import _derivatives, _solving
+from jaxmc.loo import _driver, _refit, _sequences
+from jaxmc.models import _chain, _model
+from jaxmc.models._chain import ChainModel
+from jaxmc.problems import _make_problem as ordinary
+from jaxmc.problems import _objectives as objectives
+from jaxmc.problems.chain import _certificate, _make_problem, _objectives
+from jaxmc.problems.chain._chain import Chain
+from jaxmc.problems.chain._problem import ChainProblem
 from jaxmc.solvers import _implicit, _loop, _primal
 
 _NO_BLOCKS = "one weight vector scores all labellings of a sequence, so there are no class blocks"
 _no_beta = refusal(f"label sequences have no β form: {_NO_BLOCKS} to weight")
 _PREDICTION = {
-    model.scores: _model.scores,
-    model.predict: _model.predict,
-    model.probabilities: _model.probabilities,
+    _model.scores: _chain.scores,
+    _model.predict: _chain.predict,
+    _model.probabilities: _chain.probabilities,
 }
 
 extend(Chain, {ordinary.make_problem: _make_problem.make_problem, **_PREDICTION})
@@ -52,13 +45,13 @@ extend(
         _loop.feasible: _solving.feasible,
         _primal.companion: _solving.default_solver,
         _implicit.changes: _derivatives.changes,
-        model.make_model: _model.make_model,
+        _model.make_model: _chain.make_model,
         _refit.resolve: _solving.resolve,
-        _refit.removed_solution: _loo.removed_solution,
-        _driver.finish: _loo.finish,
-        facts.read_facts: _facts.read_facts,
-        facts.held_out_means: _facts.held_out_means,
-        facts.least_margin: _facts.least_margin,
+        _refit.removed_solution: _sequences.removed_solution,
+        _driver.finish: _sequences.finish,
+        facts.read_facts: _chain_facts.read_facts,
+        facts.held_out_means: _chain_facts.held_out_means,
+        facts.least_margin: _chain_facts.least_margin,
         sample.read: refusal(
             f"the Gaussian-complexity bounds do not cover label sequences: {_NO_BLOCKS}. Use "
             "Zhang's leave-one-out bounds",

@@ -7,11 +7,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmc import _inputs
-from jaxmc.chains import _flows
-from jaxmc.chains._frank_wolfe import FrankWolfe
-from jaxmc.chains._problem import ChainProblem
-from jaxmc.chains._quasi_newton import QuasiNewton
+from jaxmc.problems.chain import _flows
+from jaxmc.problems.chain._problem import ChainProblem
 from jaxmc.solvers import Primal, Solution, Solver
+from jaxmc.solvers._chain._frank_wolfe import FrankWolfe
+from jaxmc.solvers._chain._quasi_newton import QuasiNewton
 
 
 def default_solver(problem: ChainProblem) -> Solver:
@@ -26,20 +26,20 @@ def resolve(
     if solver is None:
         solver = default_solver(problem)
     elif isinstance(solver, Primal):
-        solver._require(problem)
+        solver.require(problem)
     else:
         raise ValueError(
             "label sequences take the default solver or jaxmc.solvers.Primal(optimizer), but got a "
             f"{type(solver).__name__}: the other solvers hold a number for each candidate, and "
             "labellings are never listed"
         )
-    cap = solver._default_max_steps if max_steps is None else max_steps
+    cap = solver.default_max_steps if max_steps is None else max_steps
     return solver, _inputs.as_count(cap, "max_steps")
 
 
 def starting_point(problem: ChainProblem, init: Solution | None) -> tuple[Any, Any]:
     """The parameters and dual of `init`, or zeros. A dual of the other loss is of no use."""
-    dtype, shape = problem.dtype, problem._params_shape
+    dtype, shape = problem.dtype, problem.params_shape
     if init is not None and not isinstance(init, Solution):
         raise ValueError(f"the starting point must be a Solution, but got a {type(init).__name__}")
     if init is not None and init.params.shape != shape:
@@ -48,8 +48,8 @@ def starting_point(problem: ChainProblem, init: Solution | None) -> tuple[Any, A
             f"this problem needs {shape}"
         )
     params = np.zeros(shape, dtype) if init is None else init.params.astype(dtype)
-    if init is None or init.dual.shape != problem._dual_shape:
-        return params, np.zeros(problem._dual_shape, dtype)
+    if init is None or init.dual.shape != problem.dual_shape:
+        return params, np.zeros(problem.dual_shape, dtype)
     return params, init.dual.astype(dtype)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxmc.data.dataset import parse_label
 from jaxmc.data.text import quote
-from jaxmc.model import Label
+from jaxmc.models._model import Label
 
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "."}
 _BOOLEANS = {"true": 1.0, "false": 0.0}

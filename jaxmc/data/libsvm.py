@@ -15,7 +15,7 @@ import scipy.sparse
 
 from jaxmc.data.dataset import Dataset, parse_label
 from jaxmc.data.text import quote
-from jaxmc.model import Label
+from jaxmc.models._model import Label
 
 _MAX_INDEX = 2**31 - 2
 _PAIR = np.dtype([("index", np.int64), ("value", np.float64)])

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxmc._support import Support
-from jaxmc.chains._model import ChainModel
 from jaxmc.data import model_parts
 from jaxmc.data.atomic import atomic_write
 from jaxmc.data.text import DAMAGE
 from jaxmc.kernels import Precomputed
-from jaxmc.model import Model, Scaling
+from jaxmc.models._chain import ChainModel
+from jaxmc.models._model import Model, Scaling
+from jaxmc.models._support import Support
 
 _FORMAT = "jaxmc.model"
 _FORMAT_VERSION = 1
@@ -131,7 +131,7 @@ def _build(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Model:
     scaling, labels, support = header["scaling"], header["labels"], None
     if header["kind"] == "kernel":
         kernel = model_parts.build_kernel(header["kernel"])
-        given = isinstance(kernel._base, Precomputed)
+        given = isinstance(kernel.base, Precomputed)
         if given and "support_vectors" in arrays:
             raise ValueError("a precomputed kernel has no support_vectors.")
         vectors = None if given else arrays["support_vectors"]

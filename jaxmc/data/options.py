@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Annotated, Literal
 
-from jaxmc.model import Label
+from jaxmc.models._model import Label
 
 Column = int | str
 """A table's column by name or by number from 1, or the name of an array in an archive."""

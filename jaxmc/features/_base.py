@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 import numpy as np
 from jax import Array
 
-from jaxmc._rounding import Product
+from jaxmc._numerics.rounding import Product
 
 
 class Features(abc.ABC):

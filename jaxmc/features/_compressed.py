@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc import _serial
-from jaxmc._serial import get
+from jaxmc._numerics import serial
+from jaxmc._numerics.serial import get
 
 # Without a CPU's serial loop, this many products are formed at a time.
 _CHUNK_ENTRIES = 2**24
@@ -55,7 +55,7 @@ class Compressed(NamedTuple):
         def step(k: Array, state: Any) -> Any:
             return body(get(self.columns, k), get(self.values, k), state)
 
-        return _serial.loop(get(self.starts, row), get(self.stops, row), step, state)
+        return serial.loop(get(self.starts, row), get(self.stops, row), step, state)
 
     def each_unrolled(
         self, row: Array, body: Callable[[Array, Array, Any], Any], state: Any
@@ -71,7 +71,7 @@ class Compressed(NamedTuple):
 
         shift = _BLOCK.bit_length() - 1
         first, last = get(self.starts, row) >> shift, get(self.stops, row) + (_BLOCK - 1) >> shift
-        return _serial.loop(first, last, step, state)
+        return serial.loop(first, last, step, state)
 
     def total(self, row: Array, term: Callable[[Array, Array], Array], zero: Array) -> Array:
         """Σ term(column, value) over one row, for a term that is 0 at the value 0."""
@@ -140,13 +140,13 @@ def _blank(term: Term, matrix: Compressed, dense: Array, settings: Array) -> Arr
 
 @functools.cache
 def _one_by_one(term: Term, transposed: bool) -> Callable[[Compressed, Array, Array], Array]:
-    @_serial.kernel
+    @serial.kernel
     def sums(inputs: tuple[Compressed, Array, Array], blank: Array) -> Array:
         matrix, dense, settings = inputs
 
         def add_row(row: Array, found: Array) -> Array:
             def spread(column: Array, value: Array, found: Array) -> Array:
-                return _serial.add(
+                return serial.add(
                     found, term(value, get(dense, row), get(settings, column)), column
                 )
 
@@ -156,9 +156,9 @@ def _one_by_one(term: Term, transposed: bool) -> Callable[[Compressed, Array, Ar
             if transposed:
                 return matrix.each(row, spread, found)
             zero = jnp.zeros(found.shape[1], found.dtype)
-            return _serial.put(found, matrix.total(row, gather, zero), row)
+            return serial.put(found, matrix.total(row, gather, zero), row)
 
-        return _serial.loop(0, len(matrix.starts), add_row, blank)
+        return serial.loop(0, len(matrix.starts), add_row, blank)
 
     return lambda *arguments: sums(arguments, _blank(term, *arguments))
 

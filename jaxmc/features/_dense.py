@@ -7,10 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc import _serial
-from jaxmc._pytree import register_variant
-from jaxmc._rounding import Product, bounded_matmul, gamma, matmul, norm, power_of_two_above
-from jaxmc._serial import get
+from jaxmc._numerics import serial
+from jaxmc._numerics.pytree import register_variant
+from jaxmc._numerics.rounding import (
+    Product,
+    bounded_matmul,
+    gamma,
+    matmul,
+    norm,
+    power_of_two_above,
+)
+from jaxmc._numerics.serial import get
 from jaxmc.features._explicit import Explicit
 
 # Up to this width, storing the d(d+1)/2 products of each row's features beats one matrix product
@@ -77,10 +84,10 @@ class Dense(Explicit):
         return vector.T
 
     def score(self, arranged: Array, row: Array, column: Array) -> Array:
-        return _serial.total(get(self.x, row) * get(arranged, column))
+        return serial.total(get(self.x, row) * get(arranged, column))
 
     def add_row(self, arranged: Array, row: Array, amount: Array, column: Array) -> Array:
-        return _serial.add(arranged, amount * get(self.x, row), column)
+        return serial.add(arranged, amount * get(self.x, row), column)
 
     def moments(self, weights: Array) -> Array:
         """Σ_i weights[p, i]·φ(x_i)φ(x_i)ᵀ for each p, in the layout that `unpack` reads."""

@@ -13,7 +13,7 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
-from jaxmc._rounding import matmul, underflow
+from jaxmc._numerics.rounding import matmul, underflow
 
 # A longer list gets the triangle inequality in place of all pairs, and so at most twice M_i.
 _LONGEST_EXACT = 256

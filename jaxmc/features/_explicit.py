@@ -5,7 +5,7 @@ import abc
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc._rounding import Product, gamma, norm, underflow
+from jaxmc._numerics.rounding import Product, gamma, norm, underflow
 from jaxmc.features._base import Features
 
 

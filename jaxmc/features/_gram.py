@@ -12,8 +12,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxmc._pytree import register_variant
-from jaxmc._rounding import Product, bounded_matmul, gamma, is_double, matmul, norm, root, underflow
+from jaxmc._numerics.pytree import register_variant
+from jaxmc._numerics.rounding import (
+    Product,
+    bounded_matmul,
+    gamma,
+    is_double,
+    matmul,
+    norm,
+    root,
+    underflow,
+)
 from jaxmc.features._base import Features
 from jaxmc.kernels import Kernel, _Function
 
@@ -74,7 +83,7 @@ class Gram(Features):
         if self.matrix is not None:
             return self.matrix[rows[:, None], others]
         assert self.x is not None
-        return self.kernel._matrix(self.x[rows], self.x[others])
+        return self.kernel.matrix(self.x[rows], self.x[others])
 
     def bounded_scores(self, params: Array, rows: Array | None = None) -> Product:
         norms, errors = self.norms, self.errors
@@ -92,7 +101,7 @@ class Gram(Features):
         def block(rows: Array) -> Product:
             return bounded_matmul(self._rows(rows), params, jnp.ones_like(self.norms), norms)
 
-        product = self._in_blocks(block) if rows is None else block(rows)
+        product = self.in_blocks(block) if rows is None else block(rows)
         return product._replace(error=product.error + error)
 
     def bounded_combine(self, coefficients: Array) -> tuple[Array, Array]:
@@ -135,14 +144,14 @@ class Gram(Features):
         if self.matrix is not None:
             return self.matrix[rows]
         assert self.x is not None
-        return self.kernel._matrix(self.x[rows], self.x)
+        return self.kernel.matrix(self.x[rows], self.x)
 
     def _times(self, params: Array) -> Array:
         if self.matrix is not None:
             return matmul(self.matrix, params)
-        return self._in_blocks(lambda rows: matmul(self._rows(rows), params))
+        return self.in_blocks(lambda rows: matmul(self._rows(rows), params))
 
-    def _in_blocks(self, function: Callable[[Array], Any]) -> Any:
+    def in_blocks(self, function: Callable[[Array], Any]) -> Any:
         if self.x is None or self.matrix is not None:
             return in_blocks(function, self.width, self.width)
         return in_blocks(function, self.width, row_entries(self.kernel, self.x))
@@ -151,12 +160,12 @@ class Gram(Features):
 def entry_errors(kernel: Kernel, z: Array, dtype: DTypeLike) -> Array:
     """ε for entries that are computed from `z` and kept in `dtype`. Each of two rows answers for
     half of that last rounding, and of the quarter of one that underflow can add."""
-    return kernel._errors(z).astype(dtype) + gamma(0.65, dtype)
+    return kernel.errors(z).astype(dtype) + gamma(0.65, dtype)
 
 
 def row_entries(kernel: Kernel, z: Array) -> int:
     """The numbers held at once for the kernel of one row with all of `z`."""
-    return z.size if isinstance(kernel._base, _Function) else len(z)
+    return z.size if isinstance(kernel.base, _Function) else len(z)
 
 
 def in_blocks(function: Callable[[Array], Any], num_rows: int, entries: int) -> Any:

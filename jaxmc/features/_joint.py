@@ -13,9 +13,9 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
-from jaxmc import _serial
-from jaxmc._pytree import register_variant
-from jaxmc._rounding import Product, gamma, matmul, norm, underflow
+from jaxmc._numerics import serial
+from jaxmc._numerics.pytree import register_variant
+from jaxmc._numerics.rounding import Product, gamma, matmul, norm, underflow
 from jaxmc.features import _diameters
 from jaxmc.features._dense import Dense
 from jaxmc.features._explicit import Explicit
@@ -176,9 +176,9 @@ class Joint(Explicit):
         """One list's scores."""
 
         def score(column: Array, found: Array) -> Array:
-            return _serial.put(found, self.score(arranged, row, column), column)
+            return serial.put(found, self.score(arranged, row, column), column)
 
-        return _serial.loop(0, self.length, score, jnp.zeros(self.length, self.dtype))
+        return serial.loop(0, self.length, score, jnp.zeros(self.length, self.dtype))
 
     def add_row(self, arranged: Array, row: Array, amount: Array, *column: Array) -> Array:
         """Without a column, `amount` has an entry for each candidate."""
@@ -186,6 +186,6 @@ class Joint(Explicit):
             return self.flat.add_row(arranged, row * self.length + column[0], amount, jnp.int32(0))
 
         def add(column: Array, arranged: Array) -> Array:
-            return self.add_row(arranged, row, _serial.get(amount, column), column)
+            return self.add_row(arranged, row, serial.get(amount, column), column)
 
-        return _serial.loop(0, self.length, add, arranged)
+        return serial.loop(0, self.length, add, arranged)

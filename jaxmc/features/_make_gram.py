@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxmc import _inputs
-from jaxmc._rounding import is_double, underflow
+from jaxmc._numerics.rounding import is_double, underflow
 from jaxmc.features._gram import Gram, entry_errors, in_blocks, row_entries
 from jaxmc.kernels import Kernel, Precomputed, _Function
 
@@ -26,7 +26,7 @@ class GramError(ValueError):
 def make_gram(kernel: Kernel, x: Array, budget: float) -> Gram:
     """Stores the matrix if it is given, or takes at most `budget` bytes."""
     num_rows, traced = len(x), _inputs.is_traced([x, kernel])
-    given = isinstance(kernel._base, Precomputed)
+    given = isinstance(kernel.base, Precomputed)
     if given and x.shape != (num_rows, num_rows):
         raise ValueError(f"with Precomputed(), x must be square, but has shape {x.shape}")
     stored = given or num_rows**2 * x.dtype.itemsize <= budget
@@ -54,18 +54,18 @@ def make_gram(kernel: Kernel, x: Array, budget: float) -> Gram:
 @functools.partial(jax.jit, static_argnames=("stored", "precision"))
 def _build(kernel: Kernel, x: Array, stored: bool, precision: DTypeLike) -> Gram:
     num_rows, dtype, wide = len(x), x.dtype, x.astype(precision)
-    given = isinstance(kernel._base, Precomputed)
+    given = isinstance(kernel.base, Precomputed)
     matrix = None
     if given:
-        matrix = kernel._matrix((x + x.T) / 2, x)
+        matrix = kernel.matrix((x + x.T) / 2, x)
     elif stored:
         matrix = in_blocks(
-            lambda rows: kernel._matrix(wide[rows], wide).astype(dtype),
+            lambda rows: kernel.matrix(wide[rows], wide).astype(dtype),
             num_rows,
             row_entries(kernel, x),
         )
     # Not the matrix's own diagonal, in which a distance of zero may have cancelled to any size.
-    diagonal = kernel._matrix(jnp.diagonal(x), x) if given else kernel._diagonal(wide).astype(dtype)
+    diagonal = kernel.matrix(jnp.diagonal(x), x) if given else kernel.diagonal(wide).astype(dtype)
     # With this floor under the norms, an entry that underflows is off by a quarter of a rounding.
     floor = underflow(8 * x.shape[1], dtype) / float(jnp.finfo(dtype).eps)
     norms = jnp.where((diagonal != 0) | x.any(1), jnp.sqrt(diagonal + floor), 0)
@@ -79,7 +79,7 @@ def _check(gram: Gram) -> None:
             f"kernel must be finite in {norms.dtype} and non-negative between a row and itself, "
             f"but is not for row {bad[0]}"
         )
-    if not isinstance(gram.kernel._base, Precomputed | _Function):
+    if not isinstance(gram.kernel.base, Precomputed | _Function):
         return
     rows = np.linspace(0, len(norms) - 1, min(len(norms), _CHECKED_ROWS)).astype(int)
     matrix = np.asarray(_principal(gram, rows))

@@ -12,8 +12,8 @@ import jax
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxmc._pytree import register_variant
-from jaxmc._rounding import Product, gamma, norm
+from jaxmc._numerics.pytree import register_variant
+from jaxmc._numerics.rounding import Product, gamma, norm
 from jaxmc.features._base import Features
 from jaxmc.features._explicit import Explicit
 

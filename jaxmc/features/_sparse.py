@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc import _serial
-from jaxmc._pytree import register_variant
-from jaxmc._rounding import Product, gamma, is_double, norm, underflow
-from jaxmc._serial import get
+from jaxmc._numerics import serial
+from jaxmc._numerics.pytree import register_variant
+from jaxmc._numerics.rounding import Product, gamma, is_double, norm, underflow
+from jaxmc._numerics.serial import get
 from jaxmc.features._compressed import Compressed, multiply
 from jaxmc.features._explicit import Explicit
 from jaxmc.features._sparse_rounding import absolute_sums, bounded_multiply
@@ -112,6 +112,6 @@ class Sparse(Explicit):
         """Without a column, `amount` has an entry for each class."""
 
         def add(feature: Array, value: Array, arranged: Array) -> Array:
-            return _serial.add(arranged, value.astype(amount.dtype) * amount, feature, *column)
+            return serial.add(arranged, value.astype(amount.dtype) * amount, feature, *column)
 
         return (self.matrix.each_unrolled if column else self.matrix.each)(row, add, arranged)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc._rounding import Product, gamma, is_double, power_of_two_above, underflow
+from jaxmc._numerics.rounding import Product, gamma, is_double, power_of_two_above, underflow
 from jaxmc.features._compressed import Compressed, accumulate, multiply
 
 # The magnitudes in a sum of integers add up to less than this, which is half of what int32 holds.

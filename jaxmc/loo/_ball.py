@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc._certificate import Certificate
-from jaxmc._rounding import gamma, underflow
+from jaxmc._numerics.rounding import gamma, underflow
 from jaxmc.features._joint import Joint
-from jaxmc.problem import Problem
+from jaxmc.problems.flat._certificate import Certificate
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.solvers._loop import at_floor
 
 
@@ -44,7 +44,7 @@ def ball_around(
     scores, rounding = scores_at(problem, center, row)
     move = center - full.params
     lengths, errors = problem.features.bounded_lengths(move)
-    distance = problem._regularizer.norm(lengths)
+    distance = problem.regularizer.norm(lengths)
     slack = full.params_radius() + errors.sum()
     slack += gamma(problem.num_classes + 16, problem.dtype) * distance
     slack += gamma(1, problem.dtype) * problem.num_classes**0.5 * problem.features.magnitude(move)
@@ -59,7 +59,7 @@ def ball_around(
 
 def certified_ball(problem: Problem, full: Certificate, row: Array, found: Certificate) -> Ball:
     """The ball of a certificate of the problem without `row`."""
-    ball = ball_around(problem, full, row, found.center, found.radius(), problem._reach[row])
+    ball = ball_around(problem, full, row, found.center, found.radius(), problem.reach[row])
     return ball._replace(final=at_floor(found))
 
 
@@ -67,14 +67,14 @@ def certified_ball(problem: Problem, full: Certificate, row: Array, found: Certi
 def screen(problem: Problem, full: Certificate) -> Ball:
     """A ball for every row without a refit: the full certificate, with that row's dual zeroed."""
     features, norms = problem.features, problem.features.norms
-    removed = _widen(problem, problem._dual_lengths(full.dual))
+    removed = _widen(problem, problem.dual_lengths(full.dual))
     radius = full.radius(removed)
     scores = features.bounded_scores(full.center)
     rounding = 2 * scores.error + gamma(6, problem.dtype) * scores.size
     distance_error = radius + full.radius() + 2 * full.offset()
     center, distance = scores.value, jnp.zeros_like(removed)
-    if problem._euclidean:
-        distance, coefficients = removed / 2, problem._coefficients(full.dual)
+    if problem.euclidean:
+        distance, coefficients = removed / 2, problem.coefficients(full.dual)
         # How far `removed` may overstate the length of φ(x_k) ⊗ α_k.
         slack = _widen(problem, removed) - removed
         if isinstance(features, Joint):
@@ -91,7 +91,7 @@ def screen(problem: Problem, full: Certificate) -> Ball:
     settled = at_floor(full) & (not (features.joint and problem.loss.smooth))
     return Ball(
         center,
-        _widen(problem, radius * problem._reach + rounding),
+        _widen(problem, radius * problem.reach + rounding),
         distance,
         _widen(problem, distance_error),
         (norms == 0) | ((removed == 0) & settled),

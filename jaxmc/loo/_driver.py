@@ -8,15 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxmc import _dispatch, _inputs
-from jaxmc._rounding import is_double
-from jaxmc.loo import (
-    _dual_screen,
-    _joint_newton,
-    _newton_screen,
-    _pivoting,
-    _quasi_newton,
-    _shared_ascent,
-)
+from jaxmc._numerics.rounding import is_double
+from jaxmc.hessians import _dense, _lists
 from jaxmc.loo._ball import screen
 from jaxmc.loo._job import Job
 from jaxmc.loo._journal import Journal, Start
@@ -29,10 +22,18 @@ from jaxmc.loo._refit import (
     resolve_score_tol,
 )
 from jaxmc.loo._result import LeaveOneOut, summarize
-from jaxmc.loo._working_set import Pairs
+from jaxmc.loo._stages import (
+    _dual_screen,
+    _joint_newton,
+    _newton_screen,
+    _pivoting,
+    _quasi_newton,
+    _shared_ascent,
+)
+from jaxmc.loo._stages._working_set import Pairs
 from jaxmc.losses import MaxEnt
-from jaxmc.problem import Problem
-from jaxmc.solvers import Solution, Solver, Status, _hessian, _joint_hessian, _loop
+from jaxmc.problems.flat._problem import Problem
+from jaxmc.solvers import Solution, Solver, Status, _loop
 from jaxmc.solvers._default import Method
 
 # The share of the tolerance that the full solution's own error may use up.
@@ -124,13 +125,13 @@ def finish(problem: Problem, start: Start, rows: np.ndarray, journal: Journal) -
 def _fast_paths(job: Job, method: Method) -> None:
     """The methods whose refits share work: a factorisation that fits, or else trips to memory."""
     problem = job.problem
-    if not problem._euclidean:
+    if not problem.euclidean:
         return
-    if isinstance(problem.loss, MaxEnt) and _hessian.can_store(problem):
+    if isinstance(problem.loss, MaxEnt) and _dense.can_store(problem):
         metric = _newton_screen.make_metric(problem, job.full)
         _newton_screen.screen_rows(job, metric)
         _quasi_newton.refit_rows(job, metric)
-    elif isinstance(problem.loss, MaxEnt) and _joint_hessian.can_store(problem):
+    elif isinstance(problem.loss, MaxEnt) and _lists.can_store(problem):
         if is_double(problem.dtype):
             _joint_newton.refit_rows(job)
     elif problem.loss._piecewise_linear:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxmc.loo._ball import Ball, is_certified
 from jaxmc.loo._journal import Journal, Start
-from jaxmc.problem import Problem
+from jaxmc.problems.flat._problem import Problem
 
 
 class Job:

@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc._devices import scratch_entries
-from jaxmc.problem import Problem
+from jaxmc._numerics.devices import scratch_entries
+from jaxmc.problems.flat._problem import Problem
 
 # Enough rows to pay for mapping a kernel's scratch memory, and few enough to report progress.
 CHUNK = 64

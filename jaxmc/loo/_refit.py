@@ -10,24 +10,16 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmc import _inputs
-from jaxmc._certificate import Certificate, certify
 from jaxmc._dispatch import generic
-from jaxmc._rounding import is_double
-from jaxmc._serial import when
+from jaxmc._numerics.rounding import is_double
+from jaxmc._numerics.serial import when
+from jaxmc.hessians import _dense, _lists
 from jaxmc.loo._ball import Ball, ball_around, certified_ball, meets_need
 from jaxmc.loo._job import Job
 from jaxmc.loo._lanes import CHUNK, count_lanes, count_threads, in_chunks, in_lanes, on_cpu
-from jaxmc.problem import Problem
-from jaxmc.solvers import (
-    CoordinateAscent,
-    Newton,
-    Solution,
-    Solver,
-    Status,
-    _hessian,
-    _joint_hessian,
-    _loop,
-)
+from jaxmc.problems.flat._certificate import Certificate, certify
+from jaxmc.problems.flat._problem import Problem
+from jaxmc.solvers import CoordinateAscent, Newton, Solution, Solver, Status, _loop
 from jaxmc.solvers._default import Method, Relay
 
 
@@ -62,14 +54,14 @@ def resolve(
     problem: Problem, solver: Solver | None, max_steps: ArrayLike | None
 ) -> tuple[Method, Array]:
     """The method and its step cap. From a warm start, nothing beats a stored Hessian."""
-    if solver is None and (_hessian.can_store(problem) or _joint_hessian.can_store(problem)):
+    if solver is None and (_dense.can_store(problem) or _lists.can_store(problem)):
         solver = Newton()
     return _loop.resolve(problem, solver, max_steps)
 
 
 def require_uniqueness(problem: Problem) -> None:
     """Refuses norm_order 1."""
-    problem._require_strong_convexity(
+    problem.require_strong_convexity(
         "leave-one-out",
         "at 1 the regulariser is not strongly convex, so a solution need not be unique and no gap "
         "bounds its scores. Use norm_order 1.01",
@@ -96,16 +88,16 @@ def _run(
     def goal(found: Certificate) -> Array:
         # This ball is centred on the parameters, which are what the caller reads.
         radius = found.params_radius()
-        ball = ball_around(problem, found, row, found.params, radius, problem._reach[row])
+        ball = ball_around(problem, found, row, found.params, radius, problem.reach[row])
         return meets_need(problem, row, ball.scores, ball.score_error, score_tol)
 
     def run(_: Any = None) -> tuple[Certificate, Array, Array]:
-        return _loop.run(problem._without(row), method, params, dual, goal, max_steps, False)
+        return _loop.run(problem.without(row), method, params, dual, goal, max_steps, False)
 
     if not hopeful:
         return run()
     # A start that is good enough is spared the setting up of a solver.
-    found = certify(problem._without(row), params, dual)
+    found = certify(problem.without(row), params, dual)
     return when(~goal(found), run, (found, jnp.int32(0), jnp.int32(Status.CONVERGED)))
 
 
@@ -173,7 +165,7 @@ def refit_rows(job: Job, method: Method) -> None:
     """Refits every pending row, until it meets the need or the solver gives up."""
     problem = job.problem
     width, classes = problem.features.width, problem.num_classes
-    matrix = (width * classes) ** 2 if _hessian.can_store(problem) else width * min(width, 1024)
+    matrix = (width * classes) ** 2 if _dense.can_store(problem) else width * min(width, 1024)
     lanes = count_lanes(problem, 16 * problem.num_rows * classes + 4 * matrix)
     size, threads = lanes, 1
     if on_cpu(problem) and isinstance(method, Relay | CoordinateAscent):

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxmc._certificate import violation_rounding
 from jaxmc.loo._job import Job
 from jaxmc.losses._base import relative_scores
-from jaxmc.problem import Problem
+from jaxmc.problems.flat._certificate import violation_rounding
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.solvers import Solution
 
 
@@ -52,11 +52,11 @@ class LeaveOneOut:
 @jax.jit
 def _read_scores(problem: Problem, scores: Array, score_error: Array) -> tuple[Array, ...]:
     """Each row's margin, its loss, and a bound on the loss's error."""
-    margin = -problem._on_rivals(relative_scores(scores, problem.labels), -np.inf).max(-1)
-    violations = problem._violations(scores)
+    margin = -problem.on_rivals(relative_scores(scores, problem.labels), -np.inf).max(-1)
+    violations = problem.violations(scores)
     score_error += 2 * violation_rounding(problem, abs(scores).max(-1))
-    loss = problem._row_loss
-    return margin, loss.value(violations), loss._value_error(violations, score_error)
+    loss = problem.row_loss
+    return margin, loss.value(violations), loss.value_error(violations, score_error)
 
 
 def _unknown_as_inf(bound: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxmc._numerics.indices import same_index
-from jaxmc._rounding import gamma
+from jaxmc._numerics.rounding import gamma
 from jaxmc.losses._simplex import project_on_simplex
 
 
@@ -95,9 +95,9 @@ class Loss(abc.ABC):
     """Whether the loss is differentiable in the scores."""
     _piecewise_linear: ClassVar[bool] = False
     """Whether it is `SumHinge` or `MaxHinge`. The fast paths that read this know no third."""
-    _centered: ClassVar[bool] = False
+    centered: ClassVar[bool] = False
     """Whether it reads scores against their mean, and not against the label's."""
-    _has_conjugate: ClassVar[bool] = True
+    has_dual: ClassVar[bool] = True
 
     def __call__(
         self,
@@ -110,7 +110,7 @@ class Loss(abc.ABC):
         """The loss of each example, from (..., c) scores and (...) integer labels."""
         violations = self.violations(scores, labels, mask=mask, cost=cost)
         cost = None if cost is None else jnp.asarray(cost, violations.dtype)
-        return self._with_cost(cost).value(violations)
+        return self.with_cost(cost).value(violations)
 
     def violations(
         self,
@@ -134,7 +134,7 @@ class Loss(abc.ABC):
         return self._violations(scores, labels, mask, cost)
 
     def _violations(self, scores: Array, labels: Array, mask: Array | None, cost: Array) -> Array:
-        violations = self._required_margin(cost) + relative_scores(scores, labels)
+        violations = self.required_margin(cost) + relative_scores(scores, labels)
         return among_rivals(violations, labels, mask, -jnp.inf)
 
     @abc.abstractmethod
@@ -149,14 +149,14 @@ class Loss(abc.ABC):
         """The Fenchel conjugate of L: Ω(a) on A, and +inf outside it, up to rounding."""
         slack = (dual.shape[-1] + 2) * jnp.finfo(dual.dtype).eps
         feasible = (dual >= 0).all(-1) & (self._gauge(dual) <= 1 + slack)
-        return jnp.where(feasible, self._potential(dual), jnp.inf)
+        return jnp.where(feasible, self.potential(dual), jnp.inf)
 
     def prox(self, point: Array, step: ArrayLike) -> Array:
         """The a in A that minimises ½‖a - point‖² + step·Ω(a), for one step > 0 per example."""
         del step
-        return self._project(point)
+        return self.project(point)
 
-    def _with_cost(self, cost: Array | None) -> "Loss":
+    def with_cost(self, cost: Array | None) -> "Loss":
         """The loss of violations that were made with these costs."""
         del cost
         return self
@@ -165,38 +165,38 @@ class Loss(abc.ABC):
         """A non-negative dual is in A if this is at most 1."""
         return dual.sum(-1)
 
-    def _project(self, point: Array) -> Array:
+    def project(self, point: Array) -> Array:
         """The nearest point of A."""
-        return self._clip(project_on_simplex(point))
+        return self.clip(project_on_simplex(point))
 
-    def _clip(self, dual: Array) -> Array:
+    def clip(self, dual: Array) -> Array:
         """A cheap map into A that fixes A, up to the rounding of `_gauge`."""
         dual = jnp.clip(dual, 0, 1)
         return dual / jnp.maximum(dual.sum(-1, keepdims=True), 1)
 
-    def _required_margin(self, cost: Array) -> Array:
+    def required_margin(self, cost: Array) -> Array:
         """b, for the costs Δ."""
         return cost
 
-    def _potential(self, dual: Array) -> Array:
+    def potential(self, dual: Array) -> Array:
         """Ω on A."""
         return jnp.zeros(dual.shape[:-1], dual.dtype)
 
-    def _potential_size(self, dual: Array) -> Array:
+    def potential_size(self, dual: Array) -> Array:
         """A bound on |Ω|, and on its change per unit of relative error in the dual."""
         return jnp.zeros(dual.shape[:-1], dual.dtype)
 
-    def _extra_roundings(self, num_classes: int) -> int:
+    def input_roundings(self, num_classes: int) -> int:
         """Those that a violation suffers beyond the three of `b_j + f_j - f_y` and its shift."""
         del num_classes
         return 0
 
-    def _maximizer_error(self, violations: Array, dual: Array, error: Array) -> Array:
+    def maximizer_error(self, violations: Array, dual: Array, error: Array) -> Array:
         """For a smooth loss, a bound on the ℓ1 distance from `dual`, the computed maximiser, to
         the exact one at any violations within `error`."""
         raise NotImplementedError
 
-    def _value_error(self, violations: Array, error: Array) -> Array:
+    def value_error(self, violations: Array, error: Array) -> Array:
         """A bound on the distance from `value` to the exact loss of violations within `error`."""
         # A loss is convex and increasing, so it rises by at least as much as it can fall.
         raised = jnp.where(violations == -jnp.inf, -jnp.inf, violations + error[..., None])
@@ -204,17 +204,17 @@ class Loss(abc.ABC):
         rounding = gamma(4 * violations.shape[-1] + 32, violations.dtype) * highest
         return highest - self.value(violations) + rounding
 
-    def _is_convex(self, violations: Array, dual: Array) -> Array:
+    def looks_convex(self, violations: Array, dual: Array) -> Array:
         """False for a row that shows the loss not to be convex. `dual` is the maximiser."""
         del violations
         return jnp.ones(dual.shape[:-1], bool)
 
     @abc.abstractmethod
-    def _curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
+    def curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
         """The derivative at `point` of `maximizer` for a smooth loss, and otherwise of `prox`
         with this one step. `dual` is the value of that map."""
 
-    def _checked(self, dtype: DTypeLike) -> Self:
+    def checked(self, dtype: DTypeLike) -> Self:
         """This loss with its parameters validated and cast."""
         del dtype
         return self

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxmc._rounding import gamma, underflow
+from jaxmc._numerics.rounding import gamma, underflow
 from jaxmc.losses._base import Curvature, Loss, pairing
 
 _Map = Callable[[Array], Array]
@@ -39,7 +39,7 @@ class Composite(Loss):
 
     name: ClassVar[str] = "composite"
     smooth: ClassVar[bool] = True
-    _has_conjugate: ClassVar[bool] = False
+    has_dual: ClassVar[bool] = False
 
     def _inner(self, violations: Array) -> Array:
         return jnp.vectorize(self.phi)(1 - violations).astype(violations.dtype)
@@ -77,22 +77,22 @@ class Composite(Loss):
         """Refused: it has no closed form."""
         raise ValueError(_NO_DUAL)
 
-    def _project(self, point: Array) -> NoReturn:
+    def project(self, point: Array) -> NoReturn:
         raise ValueError(_NO_DUAL)
 
-    def _clip(self, dual: Array) -> Array:
+    def clip(self, dual: Array) -> Array:
         return dual
 
-    def _extra_roundings(self, num_classes: int) -> int:
+    def input_roundings(self, num_classes: int) -> int:
         return 4
 
-    def _curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
+    def curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
         (outer, inner), (outer_2, inner_2) = self._parts(point, 1), self._parts(point, 2)
         vector = jnp.where(inner == 0, 0, jnp.sqrt(jnp.abs(outer_2)) * inner)
         diagonal = jnp.where(inner_2 == 0, 0, outer * inner_2)
         return Curvature.of(diagonal, vector, jnp.where(outer_2 > 0, -1, 1).astype(dual.dtype))
 
-    def _maximizer_error(self, violations: Array, dual: Array, error: Array) -> Array:
+    def maximizer_error(self, violations: Array, dual: Array, error: Array) -> Array:
         # Each derivative is taken to be monotone over a rounding error, so its range is known
         # from the ends. A kink in that range shows as a large error.
         rounding = gamma(violations.shape[-1] + 16, dual.dtype)
@@ -114,7 +114,7 @@ class Composite(Loss):
         errors = abs(outer) * inner_error + (outer_error + rounding * abs(outer)) * size
         return 2 * jnp.where(size == 0, 0, errors).sum(-1) + underflow(dual.shape[-1], dual.dtype)
 
-    def _value_error(self, violations: Array, error: Array) -> Array:
+    def value_error(self, violations: Array, error: Array) -> Array:
         moves = jnp.where(violations == -jnp.inf, 0, error[..., None])
         ends = violations + moves, violations - moves
         terms = jnp.maximum(*(self._on_rivals(self._inner, end) for end in ends))
@@ -127,7 +127,7 @@ class Composite(Loss):
         rounding = gamma(4 * violations.shape[-1] + 32, violations.dtype)
         return jnp.maximum(highest - value, fall) + rounding * (abs(highest) + abs(value) + fall)
 
-    def _is_convex(self, violations: Array, dual: Array) -> Array:
+    def looks_convex(self, violations: Array, dual: Array) -> Array:
         tol = float(jnp.finfo(dual.dtype).eps) ** 0.5
         value, rivals = self.value(violations), violations > -jnp.inf
         fails = self._parts(violations, 1)[0][..., 0] < 0
@@ -142,7 +142,7 @@ class Composite(Loss):
 
         return ~(fails | jax.vmap(undercuts)(jnp.stack([moves, *steps]).astype(dual.dtype)).any(0))
 
-    def _checked(self, dtype: DTypeLike) -> Self:
+    def checked(self, dtype: DTypeLike) -> Self:
         for name, function in (("psi", self.psi), ("phi", self.phi)):
             try:
                 shape = jax.eval_shape(function, jax.ShapeDtypeStruct((), dtype)).shape

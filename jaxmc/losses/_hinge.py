@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmc._pytree import register_variant
+from jaxmc._numerics.pytree import register_variant
 from jaxmc.losses._base import Curvature, Loss, is_label
 
 
@@ -32,13 +32,13 @@ class SumHinge(Loss):
     def _gauge(self, dual: Array) -> Array:
         return dual.max(-1)
 
-    def _project(self, point: Array) -> Array:
-        return self._clip(point)
+    def project(self, point: Array) -> Array:
+        return self.clip(point)
 
-    def _clip(self, dual: Array) -> Array:
+    def clip(self, dual: Array) -> Array:
         return jnp.clip(dual, 0, 1)
 
-    def _curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
+    def curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
         return Curvature(((dual > 0) & (dual < 1)).astype(dual.dtype), jnp.zeros_like(point))
 
 
@@ -60,7 +60,7 @@ class MaxHinge(Loss):
         worst = is_label(violations.argmax(-1), violations.shape[-1])
         return (worst & (violations > 0)).astype(violations.dtype)
 
-    def _curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
+    def curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
         support = (dual > 0).astype(dual.dtype)
         full = jnp.maximum(point, 0).sum(-1, keepdims=True) > 1
         size = jnp.maximum(support.sum(-1, keepdims=True), 1)

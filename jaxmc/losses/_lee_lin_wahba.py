@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmc._pytree import register_variant
+from jaxmc._numerics.pytree import register_variant
 from jaxmc.losses._base import Curvature, Loss, among_rivals, is_label
 
 
@@ -22,13 +22,13 @@ class LeeLinWahba(Loss):
 
     name: ClassVar[str] = "lee_lin_wahba"
     smooth: ClassVar[bool] = False
-    _centered: ClassVar[bool] = True
+    centered: ClassVar[bool] = True
 
     @property
     def _weights(self) -> Array | float:
         return 1.0
 
-    def _with_cost(self, cost: Array | None) -> Loss:
+    def with_cost(self, cost: Array | None) -> Loss:
         return self if cost is None else _Weighted(cost)
 
     def _violations(self, scores: Array, labels: Array, mask: Array | None, cost: Array) -> Array:
@@ -51,19 +51,19 @@ class LeeLinWahba(Loss):
     def _gauge(self, dual: Array) -> Array:
         return jnp.where(dual == 0, 0, dual / self._weights).max(-1)
 
-    def _project(self, point: Array) -> Array:
-        return self._clip(point)
+    def project(self, point: Array) -> Array:
+        return self.clip(point)
 
-    def _clip(self, dual: Array) -> Array:
+    def clip(self, dual: Array) -> Array:
         return jnp.clip(dual, 0, self._weights)
 
-    def _required_margin(self, cost: Array) -> Array:
+    def required_margin(self, cost: Array) -> Array:
         return jnp.ones_like(cost)
 
-    def _extra_roundings(self, num_classes: int) -> int:
+    def input_roundings(self, num_classes: int) -> int:
         return num_classes + 4
 
-    def _curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
+    def curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
         free = (dual > 0) & (dual < self._weights)
         return Curvature(free.astype(dual.dtype), jnp.zeros_like(point))
 

@@ -9,8 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxmc import _inputs
-from jaxmc._pytree import register_variant
-from jaxmc._rounding import lp_norm, power
+from jaxmc._numerics.pytree import register_variant
+from jaxmc._numerics.rounding import lp_norm, power
 from jaxmc.losses._base import Curvature, Loss
 from jaxmc.losses._roots import find_root, last_step
 
@@ -39,16 +39,16 @@ class LqHinge(Loss):
         """a_j = ((v_j)₊/L)^(q - 1)."""
         value = self.value(violations)[..., None]
         shares = jnp.maximum(violations, 0) / jnp.where(value > 0, value, 1)
-        return self._clip(power(shares, self._orders(violations)[0] - 1))
+        return self.clip(power(shares, self._orders(violations)[0] - 1))
 
     def _gauge(self, dual: Array) -> Array:
         return lp_norm(dual, self._orders(dual)[1])
 
-    def _clip(self, dual: Array) -> Array:
+    def clip(self, dual: Array) -> Array:
         dual = jnp.maximum(dual, 0)
         return dual / jnp.maximum(self._gauge(dual), 1)[..., None]
 
-    def _project(self, point: Array) -> Array:
+    def project(self, point: Array) -> Array:
         """Outside A, a_j + μ·a_j^(q* - 1) = (z_j)₊, with the μ at which ‖a‖_{q*} = 1."""
         order, dual_order = self._orders(point)
         point, exponent = jnp.maximum(point, 0), dual_order - 1
@@ -71,9 +71,9 @@ class LqHinge(Loss):
         start = jnp.log(jnp.maximum(excess, jnp.finfo(point.dtype).tiny))
         level = find_root(lambda m: respond(m)[1:], start - spread, start + spread, start, 1)
         dual = respond(last_step(level, *respond(level)[1:]))[0]
-        return self._clip(jnp.where(outside, dual, point))
+        return self.clip(jnp.where(outside, dual, point))
 
-    def _curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
+    def curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
         exponent, point = self._orders(dual)[1] - 1, jnp.maximum(point, 0)
         outside = self._gauge(point)[..., None] > 1
         pushed = exponent * jnp.maximum(point - dual, 0)
@@ -84,7 +84,7 @@ class LqHinge(Loss):
             diagonal, diagonal * normal * jax.lax.rsqrt(jnp.where(size > 0, size, 1))
         )
 
-    def _checked(self, dtype: DTypeLike) -> Self:
+    def checked(self, dtype: DTypeLike) -> Self:
         order = _inputs.as_scalar(self.order, "the loss's order", dtype)
         rule = "above 1 (SumHinge is order 1, and MaxHinge the limit of large orders)"
         _inputs.require(order > 1, "the loss's order", rule, self.order)

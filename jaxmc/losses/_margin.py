@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmc._pytree import register_variant
+from jaxmc._numerics.pytree import register_variant
 from jaxmc.losses._base import Curvature, Loss, is_label, negative_entropy
 from jaxmc.losses._roots import find_root, last_step
 
@@ -50,9 +50,9 @@ class _MarginLoss(Loss):
         high = self._mass(top / step)
         largest = find_root(equation, jnp.zeros_like(high), high, jnp.zeros_like(high))
         largest = last_step(largest, *equation(largest))
-        return self._clip(jnp.where((below > -largest) & (high > 0), below + largest, 0))
+        return self.clip(jnp.where((below > -largest) & (high > 0), below + largest, 0))
 
-    def _curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
+    def curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
         support = (dual > 0).astype(dual.dtype)
         softness = jnp.maximum(self._mass_slope(dual.sum(-1, keepdims=True)), 0) / step
         size = jnp.maximum(support.sum(-1, keepdims=True), 1) + softness
@@ -79,17 +79,17 @@ class MarginSquaredHinge(_MarginLoss):
     def _gauge(self, dual: Array) -> Array:
         return jnp.zeros(dual.shape[:-1], dual.dtype)
 
-    def _project(self, point: Array) -> Array:
-        return self._clip(point)
+    def project(self, point: Array) -> Array:
+        return self.clip(point)
 
-    def _clip(self, dual: Array) -> Array:
+    def clip(self, dual: Array) -> Array:
         return jnp.maximum(dual, 0)
 
-    def _potential(self, dual: Array) -> Array:
+    def potential(self, dual: Array) -> Array:
         return dual.sum(-1) ** 2 / 4
 
-    def _potential_size(self, dual: Array) -> Array:
-        return 2 * self._potential(dual)
+    def potential_size(self, dual: Array) -> Array:
+        return 2 * self.potential(dual)
 
 
 @register_variant
@@ -109,15 +109,15 @@ class MarginLogistic(_MarginLoss):
     def _mass_slope(self, mass: Array) -> Array:
         return mass * (1 - mass)
 
-    def _potential(self, dual: Array) -> Array:
+    def potential(self, dual: Array) -> Array:
         total = dual.sum(-1)
         return total + negative_entropy(total[..., None])
 
-    def _potential_size(self, dual: Array) -> Array:
+    def potential_size(self, dual: Array) -> Array:
         # The entropy's slope near σ = 1 is below 40 at the resolution of float64.
-        return 45 * dual.sum(-1) - self._potential(dual)
+        return 45 * dual.sum(-1) - self.potential(dual)
 
-    def _extra_roundings(self, num_classes: int) -> int:
+    def input_roundings(self, num_classes: int) -> int:
         return 2
 
 

@@ -9,8 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxmc._inputs import as_scalar
-from jaxmc._pytree import register_variant
-from jaxmc._rounding import gamma, underflow
+from jaxmc._numerics.pytree import register_variant
+from jaxmc._numerics.rounding import gamma, underflow
 from jaxmc.losses._base import Curvature, Loss, negative_entropy
 from jaxmc.losses._simplex import lower_to_one
 
@@ -73,19 +73,19 @@ class MaxEnt(Loss):
 
         start = (jnp.zeros_like(shift), jnp.array(True), jnp.array(0))
         u = jax.lax.while_loop(lambda state: state[1] & (state[2] < 100), newton, start)[0]
-        return self._clip(respond(u - respond(u)[1])[0])
+        return self.clip(respond(u - respond(u)[1])[0])
 
-    def _required_margin(self, cost: Array) -> Array:
+    def required_margin(self, cost: Array) -> Array:
         return cost * self.margin
 
-    def _potential(self, dual: Array) -> Array:
+    def potential(self, dual: Array) -> Array:
         return negative_entropy(dual) / self.scale
 
-    def _potential_size(self, dual: Array) -> Array:
+    def potential_size(self, dual: Array) -> Array:
         # The entropy's slope near Σ a_j = 1 is below 40 at the resolution of float64.
-        return 40 * dual.sum(-1) / self.scale - self._potential(dual)
+        return 40 * dual.sum(-1) / self.scale - self.potential(dual)
 
-    def _maximizer_error(self, violations: Array, dual: Array, error: Array) -> Array:
+    def maximizer_error(self, violations: Array, dual: Array, error: Array) -> Array:
         # The violations' error enters the numerator and the normaliser, and the rounding of the
         # exponent as much again.
         relative = jnp.expm1(4 * error * self.scale)
@@ -93,11 +93,11 @@ class MaxEnt(Loss):
         flushed = underflow(dual.shape[-1], dual.dtype)
         return jnp.minimum((dual.sum(-1) + flushed) * relative + flushed, 2)
 
-    def _curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
+    def curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
         rest = jnp.maximum(1 - dual.sum(-1, keepdims=True), 0)
         return Curvature(dual * rest * self.scale, dual * jnp.sqrt(self.scale))
 
-    def _checked(self, dtype: DTypeLike) -> Self:
+    def checked(self, dtype: DTypeLike) -> Self:
         scale = as_scalar(self.scale, "the loss's scale", dtype)
         margin = as_scalar(self.margin, "the loss's margin", dtype, positive=False)
         return type(self)(jnp.asarray(scale), jnp.asarray(margin))

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 
 from jaxmc.loo import LeaveOneOut, leave_one_out
-from jaxmc.problem import Problem
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.selection._leave_one_out import UNDECIDED
 from jaxmc.selection._result import SelectionWarning
 
@@ -47,10 +47,10 @@ def audit(problem: Problem, loo: LeaveOneOut | None = None) -> Audit:
         loo = leave_one_out(problem)
     if not isinstance(loo, LeaveOneOut):
         raise ValueError(f"loo must come from leave_one_out, but got a {type(loo).__name__}")
-    if loo.solution.dual.shape != problem._dual_shape:
+    if loo.solution.dual.shape != problem.dual_shape:
         raise ValueError(
             f"loo is of another problem: it has {loo.solution.dual.shape} rows and classes, and "
-            f"this one has {problem._dual_shape}"
+            f"this one has {problem.dual_shape}"
         )
     if left := np.count_nonzero(~loo.converged):
         message = f"{left} rows did not converge, so trust only their bounds: {UNDECIDED}"

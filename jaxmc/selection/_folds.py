@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from jaxmc import _inputs
-from jaxmc._make_problem import _per_row
+from jaxmc.hessians import _dense
 from jaxmc.loo._lanes import batch_entries
-from jaxmc.problem import Problem
+from jaxmc.problems._make_problem import _per_row
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.selection._grid import Point
 from jaxmc.selection._path import Settings, examiner, follow
 from jaxmc.selection._training import Training
 from jaxmc.selection._verdict import Trial, Verdict
-from jaxmc.solvers import _hessian
 
 
 def assign_folds(folds: Any, seed: int, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -82,7 +82,7 @@ def _count_lanes(problem: Problem, folds: int) -> int:
     while the operations of a single fit are too small to be efficient.
     """
     width, classes = problem.features.width, problem.num_classes
-    matrix = (width * classes) ** 2 if _hessian.can_store(problem) else width * min(width, 1024)
+    matrix = (width * classes) ** 2 if _dense.can_store(problem) else width * min(width, 1024)
     entries = 16 * (problem.num_rows + width) * classes + 4 * matrix
     fitting = max(batch_entries(problem, 2**21) // entries, 1)
     return int(-(-folds // -(-folds // fitting)))

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 
 from jaxmc import _inputs
-from jaxmc._make_problem import _regularization, _regularizer
-from jaxmc._regularizers import BlockNorm
-from jaxmc._rounding import is_double
-from jaxmc.problem import Problem
+from jaxmc._numerics.rounding import is_double
+from jaxmc.problems._make_problem import _regularization, _regularizer
+from jaxmc.problems.flat._problem import Problem
+from jaxmc.regularizers._block_norm import BlockNorm
 
 # The automatic grid in half decades, from the C at which one row's weight in P/lam is 1.
 _STEPS = np.arange(-4, 7)
@@ -26,17 +26,17 @@ class Point(NamedTuple):
         """The problem that `make_problem` gives at this point."""
         lam = _regularization(None, self.C, problem.num_rows, problem.dtype)
         regularizer = _regularizer(self.norm_order, problem.dtype)
-        return dataclasses.replace(problem, lam=jax.device_put(lam), _regularizer=regularizer)
+        return dataclasses.replace(problem, lam=jax.device_put(lam), regularizer=regularizer)
 
     def like(self, problem: Problem) -> Problem:
         """The same with the problem's kind of regulariser, which shares its compilation.
 
         Not in float32, where the general kind's certificate would leave rows undecided at p = 2.
         """
-        if problem._euclidean or not is_double(problem.dtype):
+        if problem.euclidean or not is_double(problem.dtype):
             return self.of(problem)
         order = jax.device_put(np.asarray(self.norm_order, problem.dtype))
-        return dataclasses.replace(self.of(problem), _regularizer=BlockNorm(order))
+        return dataclasses.replace(self.of(problem), regularizer=BlockNorm(order))
 
 
 def checked_values(values: Any, name: str) -> np.ndarray:

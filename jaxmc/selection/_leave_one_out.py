@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxmc.hessians import _dense
 from jaxmc.loo import LeaveOneOut, _driver, _refit, leave_one_out
 from jaxmc.loo._lanes import count_threads, on_cpu, on_threads
 from jaxmc.losses import MaxEnt
-from jaxmc.problem import Problem
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.selection._grid import Point
 from jaxmc.selection._path import Settings, shortfall
 from jaxmc.selection._verdict import Trial, Verdict
-from jaxmc.solvers import Solution, _hessian, _loop
+from jaxmc.solvers import Solution, _loop
 from jaxmc.solvers._record import record
 
 UNDECIDED = (
@@ -77,9 +78,9 @@ def _full_fits(base: Problem, path: list[Point], settings: Settings) -> Iterator
 def _count_points(problem: Problem, settings: Settings) -> int:
     """The points to work on at once. Small dense maxent spends most of its time on its Hessian,
     where it keeps one core busy. Other refits spread over the cores by themselves."""
-    fast = isinstance(problem.loss, MaxEnt) and problem._euclidean and settings.solver is None
-    if not (fast and _hessian.can_store(problem) and on_cpu(problem)):
+    fast = isinstance(problem.loss, MaxEnt) and problem.euclidean and settings.solver is None
+    if not (fast and _dense.can_store(problem) and on_cpu(problem)):
         return 1
-    width, classes = problem._params_shape
+    width, classes = problem.params_shape
     entries = (width * classes) ** 2 + problem.num_rows * classes
     return max(min(count_threads(problem), _SHARED_ENTRIES // entries), 1)

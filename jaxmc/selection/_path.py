@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc._certificate import Certificate
 from jaxmc.loo._ball import Ball, screen
 from jaxmc.loo._lanes import BATCHED_TURN
 from jaxmc.loo._refit import require_convexity
-from jaxmc.problem import Problem
+from jaxmc.problems.flat._certificate import Certificate
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.selection._grid import Point
 from jaxmc.selection._verdict import Trial, Verdict, judge
 from jaxmc.solvers import Solution, Solver, Status, _loop
@@ -149,8 +149,8 @@ def _exact_scores(rows: Problem, found: Certificate) -> Ball:
         return jax.vmap(functools.partial(_exact_scores, rows))(found)
 
     def extended(params: Array) -> Array:
-        return jnp.zeros(rows._params_shape, rows.dtype).at[: len(params)].set(params)
+        return jnp.zeros(rows.params_shape, rows.dtype).at[: len(params)].set(params)
 
-    no_dual = jnp.zeros(rows._dual_shape, rows.dtype)
+    no_dual = jnp.zeros(rows.dual_shape, rows.dtype)
     found = found._replace(params=extended(found.params), residual=extended(found.residual))
     return screen(dataclasses.replace(rows, weights=no_dual[:, 0]), found._replace(dual=no_dual))

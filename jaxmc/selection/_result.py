@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxmc.loo import LeaveOneOut
-from jaxmc.model import Model
-from jaxmc.problem import Problem
+from jaxmc.models._model import Model
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.solvers import Solution
 
 

@@ -14,7 +14,7 @@ from jaxmc.data.scaling import Method
 from jaxmc.loo._lanes import one_blas_thread
 from jaxmc.loo._refit import require_uniqueness
 from jaxmc.losses import Loss
-from jaxmc.model import make_model
+from jaxmc.models._model import make_model
 from jaxmc.selection._folds import assign_folds, cross_validate
 from jaxmc.selection._grid import Point, automatic_values, checked_values, make_path
 from jaxmc.selection._leave_one_out import leave_each_out

@@ -8,11 +8,11 @@ import numpy as np
 import scipy.sparse
 
 from jaxmc import _inputs, kernels
-from jaxmc._make_problem import make_problem
 from jaxmc.data.scaling import Method, fit_gamma, fit_scaling, wants_gamma
 from jaxmc.features._candidates import Candidates, as_lists
-from jaxmc.model import Scaling
-from jaxmc.problem import Problem
+from jaxmc.models._model import Scaling
+from jaxmc.problems._make_problem import make_problem
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.selection._weights import checked_weights, with_class_weight
 
 

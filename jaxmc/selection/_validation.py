@@ -7,9 +7,9 @@ import numpy as np
 import scipy.sparse
 
 from jaxmc import _inputs
-from jaxmc._certificate import Certificate
-from jaxmc._make_problem import _candidates, _per_row, make_problem
-from jaxmc.problem import Problem
+from jaxmc.problems._make_problem import _candidates, _per_row, make_problem
+from jaxmc.problems.flat._certificate import Certificate
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.selection._grid import Point
 from jaxmc.selection._path import Examiner, Settings, examiner, follow
 from jaxmc.selection._training import Prepared, Rows, Training, as_rows, is_precomputed
@@ -86,7 +86,7 @@ def _examiner(
 def _uncertified(problem: Problem, values: np.ndarray, labels: np.ndarray, mask: Any) -> Examiner:
     """For a precomputed kernel, which does not give the K(x, x) that a bound needs."""
     kernel = vars(problem.features)["kernel"]
-    values = np.asarray(kernel._matrix(values, values))
+    values = np.asarray(kernel.matrix(values, values))
 
     def examine(_: Point, found: Certificate) -> Verdict:
         return judge(values @ np.asarray(found.params), np.full(len(labels), np.inf), labels, mask)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxmc import _inputs
-from jaxmc._make_problem import _non_negative, _per_row
+from jaxmc.problems._make_problem import _non_negative, _per_row
 
 
 def checked_weights(weights: Any, name: str, num_rows: int) -> np.ndarray:

@@ -14,15 +14,15 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxmc import _inputs, kernels, solvers
-from jaxmc._make_problem import make_problem
-from jaxmc._support import Support
 from jaxmc.data.scaling import fit_gamma, fit_scaling
 from jaxmc.features._gram import Gram
 from jaxmc.loo import LeaveOneOut, leave_one_out
 from jaxmc.loo._refit import require_convexity, require_uniqueness
 from jaxmc.losses import MaxEnt
-from jaxmc.model import Model, _is_cost_sensitive
-from jaxmc.problem import Problem
+from jaxmc.models._model import Model, _is_cost_sensitive
+from jaxmc.models._support import Support
+from jaxmc.problems._make_problem import make_problem
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.selection._leave_one_out import UNDECIDED
 from jaxmc.selection._path import shortfall
 from jaxmc.selection._training import is_precomputed, with_intercept

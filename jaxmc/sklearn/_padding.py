@@ -11,12 +11,12 @@ import numpy as np
 import scipy.sparse
 
 from jaxmc import kernels
-from jaxmc._make_problem import make_problem
-from jaxmc._support import Support, kernel_scores
 from jaxmc.features._sparse import Sparse
 from jaxmc.losses import Loss
-from jaxmc.model import Model, probabilities
-from jaxmc.problem import Problem
+from jaxmc.models._model import Model, probabilities
+from jaxmc.models._support import Support, kernel_scores
+from jaxmc.problems._make_problem import make_problem
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.solvers import Solution
 
 # Problems are padded freely while a product with the parameters stays below this many

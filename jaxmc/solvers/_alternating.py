@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmc.losses._base import pairing
-from jaxmc.problem import Problem
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.solvers import _ascent
 from jaxmc.solvers._base import DualSolver
 
@@ -29,45 +29,45 @@ class Alternating(DualSolver):
     It stops on the complete gap, and takes any norm_order. At 2 it is `DualAscent`.
     """
 
-    _check_every: ClassVar[int] = 20
-    _default_max_steps: ClassVar[int] = 100_000
+    check_every: ClassVar[int] = 20
+    default_max_steps: ClassVar[int] = 100_000
 
-    def _init(self, problem: Problem, params: Array, dual: Array) -> _State:
+    def init(self, problem: Problem, params: Array, dual: Array) -> _State:
         return _State(_ascent.begin(problem, dual), first_beta(problem, params))
 
-    def _step(self, problem: Problem, state: _State) -> _State:
+    def step(self, problem: Problem, state: _State) -> _State:
         return state._replace(ascent=_ascent.step(problem, state.ascent, state.beta))
 
-    def _advance(self, problem: Problem, state: _State, steps: Array) -> _State:
+    def advance(self, problem: Problem, state: _State, steps: Array) -> _State:
         beta = next_beta(problem, state.beta, state.ascent.vector, state.ascent.dual)
-        return super()._advance(problem, state._replace(beta=beta), steps)
+        return super().advance(problem, state._replace(beta=beta), steps)
 
-    def _propose(self, problem: Problem, state: _State) -> tuple[Array, Array]:
+    def propose(self, problem: Problem, state: _State) -> tuple[Array, Array]:
         return problem.features.lower(state.ascent.vector) * state.beta, state.ascent.dual
 
 
 def first_beta(problem: Problem, params: Array) -> Array:
     """The β to start from; uniform at W = 0."""
-    if problem._euclidean:
-        return jnp.ones(problem._num_blocks, problem.dtype)
-    lengths = problem._lengths(problem.features.lift(params))
-    return problem._regularizer.beta(jnp.maximum(lengths, _LEAST_SHARE * lengths.max()))
+    if problem.euclidean:
+        return jnp.ones(problem.num_blocks, problem.dtype)
+    lengths = problem.block_lengths(problem.features.lift(params))
+    return problem.regularizer.beta(jnp.maximum(lengths, _LEAST_SHARE * lengths.max()))
 
 
 def loss_gap(problem: Problem, dual: Array, violations: Array) -> Array:
     """The losses' part of the gap, without any allowance for rounding."""
-    loss = problem._row_loss
-    gaps = loss.value(violations) - pairing(dual, violations) + loss._potential(dual)
-    return (problem._row_costs * gaps).sum()
+    loss = problem.row_loss
+    gaps = loss.value(violations) - pairing(dual, violations) + loss.potential(dual)
+    return (problem.row_costs * gaps).sum()
 
 
 def next_beta(problem: Problem, beta: Array, vector: Array, dual: Array) -> Array:
     """The β of W = βV(a), once the weighted solve's gap is below what this β costs."""
-    if problem._euclidean:
+    if problem.euclidean:
         return beta
-    regularizer = problem._regularizer
-    violations = problem._violations(problem.features.scores(vector) * beta)
-    lengths = problem._lengths(vector)
+    regularizer = problem.regularizer
+    violations = problem.violations(problem.features.scores(vector) * beta)
+    lengths = problem.block_lengths(vector)
     imbalance = regularizer.conjugate(lengths**2) - (beta * lengths**2).sum() / 2
     solved = loss_gap(problem, dual, violations) <= imbalance
     return jnp.where(solved, regularizer.beta(beta * lengths), beta)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc.problem import Problem
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.solvers._base import select
 
 
@@ -26,33 +26,33 @@ class Ascent(NamedTuple):
 
 def begin(problem: Problem, dual: Array) -> Ascent:
     """At rest at this dual."""
-    one, vector = jnp.ones((), problem.dtype), problem._dual_vector(dual)
+    one, vector = jnp.ones((), problem.dtype), problem.dual_vector(dual)
     return Ascent(vector, dual, vector, dual, one, one * problem.num_rows)
 
 
 def own_curvatures(problem: Problem) -> Array:
     """C·s_i·K_ii. Rows without features or weight get a little, so that their steps are finite."""
-    own = problem._row_costs * problem.features.norms**2
+    own = problem.row_costs * problem.features.norms**2
     return jnp.maximum(own, jnp.where(own.any(), 1e-6 * own.mean(), 1e-6))
 
 
 def primal_vector(problem: Problem, vector: Array, beta: Array | None = None) -> Array:
     """W = βV, by default with the β of V."""
-    if problem._euclidean:
+    if problem.euclidean:
         return vector
     return vector * (
-        problem._regularizer.dual_beta(problem._lengths(vector)) if beta is None else beta
+        problem.regularizer.dual_beta(problem.block_lengths(vector)) if beta is None else beta
     )
 
 
 def step(problem: Problem, state: Ascent, beta: Array | None = None) -> Ascent:
     """A step on D_β, or without `beta` on D."""
-    features, costs, own = problem.features, problem._row_costs, own_curvatures(problem)
+    features, costs, own = problem.features, problem.row_costs, own_curvatures(problem)
     size = 1 / (state.smoothness * own)
     ahead = primal_vector(problem, state.ahead_vector, beta)
-    slope = problem._violations(features.scores(ahead))
-    dual = problem._row_loss.prox(state.ahead_dual + size[:, None] * slope, size)
-    vector = problem._dual_vector(dual)
+    slope = problem.violations(features.scores(ahead))
+    dual = problem.row_loss.prox(state.ahead_dual + size[:, None] * slope, size)
+    vector = problem.dual_vector(dual)
 
     def inner(a: Array, b: Array) -> Array:
         return (costs / size * (a * b).sum(-1)).sum()
@@ -74,7 +74,7 @@ def step(problem: Problem, state: Ascent, beta: Array | None = None) -> Ascent:
         jnp.maximum(0.95 * state.smoothness, 1 if beta is None else beta.max()),
     )
     # No step is too long at this bound on the curvature.
-    modulus = problem._regularizer.modulus if beta is None else 1
+    modulus = problem.regularizer.modulus if beta is None else 1
     limit = (1 + features.joint) * problem.num_rows * problem.num_classes / modulus
     rejected = state._replace(smoothness=2 * state.smoothness)
     return select(too_long & (state.smoothness < limit), rejected, accepted)

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc._certificate import Certificate
-from jaxmc.problem import Problem
+from jaxmc.problems.flat._certificate import Certificate
+from jaxmc.problems.flat._problem import Problem
 
 Goal = Callable[[Certificate], Array]
 
@@ -65,45 +65,45 @@ class Solution:
 class Solver(abc.ABC):
     """An update rule. It only proposes iterates: one shared loop certifies them and stops."""
 
-    _check_every: ClassVar[int]
-    _default_max_steps: ClassVar[int]
-    _estimates: ClassVar[bool] = False
+    check_every: ClassVar[int]
+    default_max_steps: ClassVar[int]
+    estimates: ClassVar[bool] = False
     """Whether its steps cost so much less than a certificate that it guesses when one is due."""
 
-    def _require(self, problem: Any) -> None:
+    def require(self, problem: Any) -> None:
         """Refuses a problem that this solver cannot take, before any tracing."""
         del problem
 
     @abc.abstractmethod
-    def _init(self, problem: Any, params: Array, dual: Array) -> Any:
+    def init(self, problem: Any, params: Array, dual: Array) -> Any:
         """The state, any pytree, at these parameters and this feasible dual."""
 
     @abc.abstractmethod
-    def _step(self, problem: Any, state: Any) -> Any:
+    def step(self, problem: Any, state: Any) -> Any:
         """The state after one update."""
 
     @abc.abstractmethod
-    def _propose(self, problem: Any, state: Any) -> tuple[Array, Array]:
+    def propose(self, problem: Any, state: Any) -> tuple[Array, Array]:
         """The parameters and the dual to certify."""
 
-    def _advance(self, problem: Any, state: Any, steps: Array) -> Any:
+    def advance(self, problem: Any, state: Any, steps: Array) -> Any:
         """The state for the next check, `steps` updates later."""
-        return jax.lax.fori_loop(0, steps, lambda _, state: self._step(problem, state), state)
+        return jax.lax.fori_loop(0, steps, lambda _, state: self.step(problem, state), state)
 
-    def _pursue(
+    def pursue(
         self, problem: Any, state: Any, steps: Array, goal: Goal
     ) -> tuple[Any, Array, Array]:
         """`_advance`, which may stop early if the goal seems met. It returns the steps taken too,
         and whether another method would be faster from here."""
         del goal
-        return self._advance(problem, state, steps), steps, jnp.array(False)
+        return self.advance(problem, state, steps), steps, jnp.array(False)
 
 
 class DualSolver(Solver):
     """A solver that needs the loss's conjugate."""
 
-    def _require(self, problem: Problem) -> None:
-        if not problem.loss._has_conjugate:
+    def require(self, problem: Problem) -> None:
+        if not problem.loss.has_dual:
             raise ValueError(
                 f"{type(self).__name__} needs a dual, which Composite lacks: use Newton() or "
                 "Primal(optimizer)"

@@ -6,8 +6,8 @@ from typing import ClassVar
 import jax
 
 from jaxmc.features._dense import Dense
-from jaxmc.problem import Problem
-from jaxmc.solvers import _joint_hessian
+from jaxmc.hessians import _lists
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.solvers._base import Solver
 from jaxmc.solvers._coordinate_ascent import CoordinateAscent
 from jaxmc.solvers._decomposition import Decomposition
@@ -29,7 +29,7 @@ class Relay:
     first: Solver
     second: Solver
 
-    _default_max_steps: ClassVar[int] = 2000
+    default_max_steps: ClassVar[int] = 2000
 
 
 Method = Solver | Relay
@@ -41,11 +41,11 @@ def default_method(problem: Problem) -> Method:
     if features.implicit:
         large = problem.num_rows > _MAX_NEWTON_KERNEL_ROWS
         return Decomposition() if large and not smooth else Newton()
-    if smooth and _joint_hessian.can_store(problem):
+    if smooth and _lists.can_store(problem):
         return Newton()
     size = features.width * problem.num_classes
     # On a smooth loss and dense rows, Newton's method is a match for longer.
     least = _LEAST_RELAY_WORK * (8 if smooth and isinstance(features, Dense) else 1)
-    if not CoordinateAscent._takes(problem) or problem.num_rows * size < least:
+    if not CoordinateAscent.takes(problem) or problem.num_rows * size < least:
         return Newton()
     return Relay(CoordinateAscent(), Newton())

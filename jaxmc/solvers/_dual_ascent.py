@@ -6,7 +6,7 @@ from typing import ClassVar
 import jax
 from jax import Array
 
-from jaxmc.problem import Problem
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.solvers import _ascent
 from jaxmc.solvers._ascent import Ascent
 from jaxmc.solvers._base import DualSolver
@@ -17,19 +17,19 @@ from jaxmc.solvers._base import DualSolver
 class DualAscent(DualSolver):
     """Accelerated projected ascent on the dual. A step is two matrix products and a prox."""
 
-    _check_every: ClassVar[int] = 20
-    _default_max_steps: ClassVar[int] = 100_000
+    check_every: ClassVar[int] = 20
+    default_max_steps: ClassVar[int] = 100_000
 
-    def _require(self, problem: Problem) -> None:
-        super()._require(problem)
+    def require(self, problem: Problem) -> None:
+        super().require(problem)
         advice = "at 1 the complete dual is not smooth, so use Newton() or Alternating()"
-        problem._require_strong_convexity("DualAscent", advice)
+        problem.require_strong_convexity("DualAscent", advice)
 
-    def _init(self, problem: Problem, params: Array, dual: Array) -> Ascent:
+    def init(self, problem: Problem, params: Array, dual: Array) -> Ascent:
         return _ascent.begin(problem, dual)
 
-    def _step(self, problem: Problem, state: Ascent) -> Ascent:
+    def step(self, problem: Problem, state: Ascent) -> Ascent:
         return _ascent.step(problem, state)
 
-    def _propose(self, problem: Problem, state: Ascent) -> tuple[Array, Array]:
+    def propose(self, problem: Problem, state: Ascent) -> tuple[Array, Array]:
         return problem.features.lower(_ascent.primal_vector(problem, state.vector)), state.dual

@@ -16,12 +16,12 @@ from jax import Array
 
 from jaxmc._dispatch import generic
 from jaxmc._inputs import is_traced
-from jaxmc._rounding import root
-from jaxmc.problem import Problem, primal_objective
+from jaxmc._numerics.rounding import root
+from jaxmc.hessians._conjugate_gradients import hessian_times
+from jaxmc.hessians._quadratic import Quadratic
+from jaxmc.problems.flat._problem import Problem, primal_objective
 from jaxmc.solvers._base import Solution
-from jaxmc.solvers._conjugate_gradients import hessian_times
 from jaxmc.solvers._newton import solve_system
-from jaxmc.solvers._quadratic import Quadratic
 
 _MAX_RESTARTS = 20
 
@@ -78,7 +78,7 @@ def changes(problem: Problem, params: Array, tangent: Problem) -> tuple[Array, A
 
 
 def _dual(problem: Problem, scores: Array) -> Array:
-    return problem._row_loss.maximizer(problem._violations(scores))
+    return problem.row_loss.maximizer(problem.violations(scores))
 
 
 def _residual(problem: Problem, params: Array) -> Array:
@@ -88,8 +88,8 @@ def _residual(problem: Problem, params: Array) -> Array:
 
 
 def _balance(problem: Problem, params: Array, squares: Array, scores: Array) -> Array:
-    pull = problem.features.combine(problem._coefficients(_dual(problem, scores)))
-    return params / problem._regularizer.beta(root(squares)) - pull
+    pull = problem.features.combine(problem.coefficients(_dual(problem, scores)))
+    return params / problem.regularizer.beta(root(squares)) - pull
 
 
 def _inverses(problem: Problem, params: Array) -> tuple[Callable, Callable]:
@@ -109,7 +109,7 @@ def _inverses(problem: Problem, params: Array) -> tuple[Callable, Callable]:
 
     scores = gram_times(params)
     squares = (params * scores).sum(0)
-    beta = problem._regularizer.beta(root(squares))
+    beta = problem.regularizer.beta(root(squares))
 
     def couple(change: Array) -> Array:
         moves = 2 * (params * change).sum(0), change
@@ -124,8 +124,8 @@ def _inverses(problem: Problem, params: Array) -> tuple[Callable, Callable]:
 def _solve(problem: Problem, vector: Array, right: Array) -> Array:
     """The Hessian's inverse times a vector; NaN if it cannot be found to a few digits."""
     features, one = problem.features, jnp.ones((), problem.dtype)
-    violations = problem._violations(features.scores(vector))
-    curvature = problem._row_loss._curvature(problem._row_loss.maximizer(violations), violations, 1)
+    violations = problem.violations(features.scores(vector))
+    curvature = problem.row_loss.curvature(problem.row_loss.maximizer(violations), violations, 1)
     quadratic = Quadratic.exact(problem, vector)
     eps = jnp.finfo(problem.dtype).eps
     # The tolerances must not underflow, whatever the scale of the right side.
@@ -145,5 +145,5 @@ def _solve(problem: Problem, vector: Array, right: Array) -> Array:
         restart,
         (jnp.zeros_like(right), right, jnp.int32(0)),
     )
-    solved = (size(residual) <= eps**0.25 * size(right)) & (problem._regularizer.modulus > 0)
+    solved = (size(residual) <= eps**0.25 * size(right)) & (problem.regularizer.modulus > 0)
     return jnp.where(solved, unit * found, jnp.nan)

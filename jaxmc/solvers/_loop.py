@@ -10,12 +10,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmc import _inputs
-from jaxmc._certificate import Certificate, certify_ascent
 from jaxmc._dispatch import generic
-from jaxmc._objectives import certify
-from jaxmc._rounding import is_double
-from jaxmc._serial import when
-from jaxmc.problem import Problem
+from jaxmc._numerics.rounding import is_double
+from jaxmc._numerics.serial import when
+from jaxmc.problems._objectives import certify
+from jaxmc.problems.flat._certificate import Certificate, certify_ascent
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.solvers._base import Goal, Solution, Solver, Status, select
 from jaxmc.solvers._coordinate_ascent import CoordinateAscent
 from jaxmc.solvers._default import Method, Relay, default_method
@@ -49,16 +49,16 @@ def resolve(
             f"jaxmc.solvers.Primal(optimizer), but got a {type(solver).__name__}"
         )
     if solver is not None:
-        solver._require(problem)
+        solver.require(problem)
     method = default_method(problem) if solver is None else solver
-    cap = method._default_max_steps if max_steps is None else max_steps
+    cap = method.default_max_steps if max_steps is None else max_steps
     return method, _inputs.as_count(cap, "max_steps")
 
 
 @generic
 def starting_point(problem: Problem, init: Solution | None) -> tuple[Any, Any]:
     """The parameters and dual of `init` in the problem's precision, or zeros."""
-    shapes = problem._params_shape, problem._dual_shape
+    shapes = problem.params_shape, problem.dual_shape
     if init is None:
         return np.zeros(shapes[0], problem.dtype), np.zeros(shapes[1], problem.dtype)
     if not isinstance(init, Solution):
@@ -74,7 +74,7 @@ def starting_point(problem: Problem, init: Solution | None) -> tuple[Any, Any]:
 @generic
 def feasible(problem: Problem, dual: Array) -> Array:
     """A feasible dual, which is this one if it was."""
-    return problem._row_loss._clip(problem._on_rivals(dual))
+    return problem.row_loss.clip(problem.on_rivals(dual))
 
 
 @jax.jit
@@ -100,7 +100,7 @@ def solve_to(
     def goal(found: Certificate) -> Array:
         radius = found.params_radius()
         return small_gap(found) & (
-            (radius * problem._reach.max() <= score_tol) | jnp.isinf(score_tol)
+            (radius * problem.reach.max() <= score_tol) | jnp.isinf(score_tol)
         )
 
     best, steps, status = run(problem, method, params, dual, goal, max_steps, params.any())
@@ -128,7 +128,7 @@ def run(
 ) -> tuple[Certificate, Array, Array]:
     """The best certificate, the steps taken and the status. `hopeful` says that the start may
     meet the goal already."""
-    chex.assert_shape([params, dual], [problem._params_shape, problem._dual_shape])
+    chex.assert_shape([params, dual], [problem.params_shape, problem.dual_shape])
     if not isinstance(method, Relay):
         return _run(problem, method, params, dual, goal, max_steps, hopeful)
 
@@ -159,15 +159,15 @@ def _run(
 ) -> tuple[Certificate, Array, Array]:
     dual = feasible(problem, dual)
     judge = certify_ascent if isinstance(solver, CoordinateAscent) else certify
-    check_start = hopeful | (max_steps == 0) | (not solver._estimates)
+    check_start = hopeful | (max_steps == 0) | (not solver.estimates)
 
     def check(progress: _Progress) -> _Progress:
         # The start is checked after no steps, so that the certificate is compiled once.
         first = progress.checks == 0
         at_start = first & check_start
-        steps = jnp.where(at_start, 0, jnp.minimum(solver._check_every, max_steps - progress.steps))
-        state, steps, slow = solver._pursue(problem, progress.state, steps, goal)
-        found = judge(problem, *select(at_start, (params, dual), solver._propose(problem, state)))
+        steps = jnp.where(at_start, 0, jnp.minimum(solver.check_every, max_steps - progress.steps))
+        state, steps, slow = solver.pursue(problem, progress.state, steps, goal)
+        found = judge(problem, *select(at_start, (params, dual), solver.propose(problem, state)))
         finite = jnp.isfinite(found.scaled_gap) & jnp.isfinite(found.primal_value)
         met = finite & found.convex & goal(found)
         better = first | met | (finite & (found.scaled_gap < progress.best.scaled_gap))
@@ -190,7 +190,7 @@ def _run(
         return _Progress(state, best, steps, progress.checks + 1, best_check, status)
 
     zero, blank = jnp.int32(0), Certificate.blank(problem)
-    state = solver._init(problem, params, dual)
+    state = solver.init(problem, params, dual)
     start = _Progress(state, blank, zero, zero, zero, jnp.int32(_RUNNING))
     end = jax.lax.while_loop(lambda progress: progress.status == _RUNNING, check, start)
     return end.best, end.steps, end.status

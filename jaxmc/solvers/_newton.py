@@ -15,14 +15,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc._rounding import root
-from jaxmc._serial import when
+from jaxmc._numerics.rounding import root
+from jaxmc._numerics.serial import when
+from jaxmc.hessians import _dense, _lists
+from jaxmc.hessians._conjugate_gradients import mean_moments, solve_iteratively, uses_moments
+from jaxmc.hessians._quadratic import Quadratic
 from jaxmc.losses._base import Curvature
-from jaxmc.problem import Problem
-from jaxmc.solvers import _hessian, _joint_hessian
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.solvers._base import Solver
-from jaxmc.solvers._conjugate_gradients import mean_moments, solve_iteratively, uses_moments
-from jaxmc.solvers._quadratic import Quadratic
 
 _GAIN_GROWTH = 3.0
 # Conjugate gradients beat factorising above these many parameters.
@@ -56,39 +56,39 @@ class Newton(Solver):
     are factorised when they are small, and solved by conjugate gradients otherwise.
     """
 
-    _check_every: ClassVar[int] = 1
-    _default_max_steps: ClassVar[int] = 1000
+    check_every: ClassVar[int] = 1
+    default_max_steps: ClassVar[int] = 1000
 
-    def _init(self, problem: Problem, params: Array, dual: Array) -> _State:
+    def init(self, problem: Problem, params: Array, dual: Array) -> _State:
         vector = problem.features.lift(params)
-        violations = problem._violations(problem.features.scores(vector))
+        violations = problem.violations(problem.features.scores(vector))
         if problem.loss.smooth:
             state = _State(vector, dual, violations, dual, jnp.ones((), problem.dtype))
             if _is_direct(problem) or not uses_moments(problem):
                 return state
             moments = jnp.zeros((problem.features.width,) * 2, problem.dtype)
             return state._replace(moments=moments, steps=jnp.int32(0))
-        stiffness = (problem._row_costs * problem.features.norms**2).mean()
+        stiffness = (problem.row_costs * problem.features.norms**2).mean()
         gain = 1 / jnp.maximum(stiffness / 8, 1)
         return _State(vector, dual, dual + gain * violations, dual, gain)
 
-    def _step(self, problem: Problem, state: _State) -> _State:
-        loss, costs = problem._row_loss, problem._row_costs
+    def step(self, problem: Problem, state: _State) -> _State:
+        loss, costs = problem.row_loss, problem.row_costs
 
         def respond(point: Array) -> Array:
             return loss.maximizer(point) if loss.smooth else loss.prox(point, state.gain)
 
         dual = respond(state.point)
-        dual_vector = problem._dual_vector(dual)
+        dual_vector = problem.dual_vector(dual)
         quadratic = Quadratic.at(problem, state.vector, dual_vector)
         gradient = quadratic.gradient - dual_vector
-        curvature = loss._curvature(dual, state.point, state.gain)
+        curvature = loss.curvature(dual, state.point, state.gain)
         if state.steps is not None:
             stale = state.steps % _MOMENTS_LIFE == 0
             moments = when(stale, lambda _: mean_moments(problem, curvature), state.moments)
             state = state._replace(moments=moments, steps=state.steps + 1)
         direction = -_solve(problem, quadratic, state, curvature, gradient)
-        change = problem._violation_change(direction)
+        change = problem.violation_change(direction)
         norm_rise = quadratic.rise(problem, direction)
 
         def trial(length: Array) -> tuple[Array, Array]:
@@ -104,10 +104,10 @@ class Newton(Solver):
         )
         return state if loss.smooth else _move_anchor(problem, state)
 
-    def _propose(self, problem: Problem, state: _State) -> tuple[Array, Array]:
+    def propose(self, problem: Problem, state: _State) -> tuple[Array, Array]:
         params = problem.features.lower(state.vector)
         if problem.features.implicit and not problem.loss.smooth:
-            params = jnp.where(problem._coefficients(state.dual).any(1, keepdims=True), params, 0)
+            params = jnp.where(problem.coefficients(state.dual).any(1, keepdims=True), params, 0)
         return params, state.dual
 
 
@@ -124,7 +124,7 @@ def _solve(
 
 def _is_direct(problem: Problem) -> bool:
     largest = _SMOOTH_DIRECT_SIZE if problem.loss.smooth else _HINGE_DIRECT_SIZE
-    return _hessian.can_store(problem) and problem.features.width * problem.num_classes <= largest
+    return _dense.can_store(problem) and problem.features.width * problem.num_classes <= largest
 
 
 def solve_system(
@@ -137,10 +137,10 @@ def solve_system(
     moments: Array | None = None,
 ) -> Array:
     """Solves with the Hessian at w = gain·C·s: exactly if it is small, and otherwise to `tol`."""
-    if _joint_hessian.can_store(problem):
-        return _joint_hessian.solve_directly(problem, curvature, gain, vector)
+    if _lists.can_store(problem):
+        return _lists.solve_directly(problem, curvature, gain, vector)
     if _is_direct(problem):
-        return _hessian.solve_directly(problem, quadratic, curvature, gain, vector)
+        return _dense.solve_directly(problem, quadratic, curvature, gain, vector)
     return solve_iteratively(problem, quadratic, curvature, gain, vector, tol, moments)
 
 
@@ -190,17 +190,17 @@ def _line_search(
 
 def _move_anchor(problem: Problem, state: _State) -> _State:
     """Starts the next subproblem, once the error of this one is below the progress that it made."""
-    costs, eps = problem._row_costs, jnp.finfo(problem.dtype).eps
-    beta = problem._regularizer.beta(problem._lengths(state.vector))
-    gradient = state.vector / beta - problem._dual_vector(state.dual)
+    costs, eps = problem.row_costs, jnp.finfo(problem.dtype).eps
+    beta = problem.regularizer.beta(problem.block_lengths(state.vector))
+    gradient = state.vector / beta - problem.dual_vector(state.dual)
     error = (beta * problem.features.inner(gradient, gradient)).sum()
     progress = (costs * ((state.dual - state.anchor) ** 2).sum(-1)).sum() / state.gain
     # The Hessian must stay invertible in this precision.
-    curved = problem._row_loss._curvature(state.dual, state.point, state.gain).trace() > 0
+    curved = problem.row_loss.curvature(state.dual, state.point, state.gain).trace() > 0
     stiffness = jnp.where(curved, costs * problem.features.norms**2, 0).sum()
     limit = jnp.minimum(0.1 / (eps * stiffness), 0.1 / eps**0.5)
     gain = jnp.minimum(_GAIN_GROWTH * state.gain, limit)
-    point = state.dual + gain * problem._violations(problem.features.scores(state.vector))
+    point = state.dual + gain * problem.violations(problem.features.scores(state.vector))
     solved = error <= progress
     return state._replace(
         point=jnp.where(solved, point, state.point),

@@ -10,8 +10,8 @@ import optax
 from jax import Array
 
 from jaxmc._dispatch import generic
-from jaxmc._objectives import primal_objective
-from jaxmc.problem import Problem
+from jaxmc.problems._objectives import primal_objective
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.solvers._alternating import Alternating
 from jaxmc.solvers._base import Solver, select
 
@@ -44,26 +44,26 @@ class Primal(Solver):
 
     optimizer: optax.GradientTransformation
 
-    _check_every: ClassVar[int] = 10
-    _default_max_steps: ClassVar[int] = 10_000
+    check_every: ClassVar[int] = 10
+    default_max_steps: ClassVar[int] = 10_000
 
-    def _require(self, problem: object) -> None:
+    def require(self, problem: object) -> None:
         if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
             raise ValueError(
                 "Primal needs an optax optimiser such as optax.adam(1e-2), "
                 f"but got {self.optimizer!r}"
             )
 
-    def _init(self, problem: Problem, params: Array, dual: Array) -> _State:
+    def init(self, problem: Problem, params: Array, dual: Array) -> _State:
         return _State(
             params=params,
             value=primal_objective(problem, params),
             iterate=params,
             optimizer_state=jax.tree.map(jnp.asarray, self.optimizer.init(params)),
-            companion=companion(problem)._init(problem, params, dual),
+            companion=companion(problem).init(problem, params, dual),
         )
 
-    def _step(self, problem: Problem, state: _State) -> _State:
+    def step(self, problem: Problem, state: _State) -> _State:
         objective = functools.partial(primal_objective, problem)
         value, grad = jax.value_and_grad(objective)(state.iterate)
         updates, optimizer_state = optax.with_extra_args_support(self.optimizer).update(
@@ -74,16 +74,16 @@ class Primal(Solver):
             optimizer_state=optax.tree.cast_like(optimizer_state, state.optimizer_state),
         )
 
-    def _advance(self, problem: Problem, state: _State, steps: Array) -> _State:
-        state = super()._advance(problem, state, steps)
+    def advance(self, problem: Problem, state: _State, steps: Array) -> _State:
+        state = super().advance(problem, state, steps)
         if problem.loss.smooth:
             return state._replace(params=state.iterate)
         value = primal_objective(problem, state.iterate)
         # A non-finite iterate is passed on, so that the loop reports it.
         worse = jnp.isfinite(value) & (value > state.value)
         params, value = select(worse, (state.params, state.value), (state.iterate, value))
-        beside = companion(problem)._advance(problem, state.companion, steps)
+        beside = companion(problem).advance(problem, state.companion, steps)
         return state._replace(params=params, value=value, companion=beside)
 
-    def _propose(self, problem: Problem, state: _State) -> tuple[Array, Array]:
-        return state.params, companion(problem)._propose(problem, state.companion)[1]
+    def propose(self, problem: Problem, state: _State) -> tuple[Array, Array]:
+        return state.params, companion(problem).propose(problem, state.companion)[1]

@@ -16,10 +16,10 @@ from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.typing import ArrayLike
 
-from jaxmc._pytree import register_variant
+from jaxmc._numerics.pytree import register_variant
 from jaxmc.features._sharded import AXIS, BY_ROW, WHOLE, Sharded, ShardedLists
 from jaxmc.features._split import splitter
-from jaxmc.problem import Problem
+from jaxmc.problems.flat._problem import Problem
 from jaxmc.solvers._alternating import Alternating
 from jaxmc.solvers._base import Solution, Solver
 from jaxmc.solvers._dual_ascent import DualAscent
@@ -42,7 +42,7 @@ def require_shardable(problem: Any, solver: Solver | None) -> None:
             "(the default), DualAscent, Alternating or Primal"
         )
     if solver is not None:
-        solver._require(problem)
+        solver.require(problem)
 
 
 def solve_sharded(
@@ -79,11 +79,11 @@ class _Padded(Problem):
     real_rows: int = dataclasses.field(kw_only=True, metadata={"static": True})
 
     @property
-    def _row_costs(self) -> Array:
+    def row_costs(self) -> Array:
         valid = (self.weights >= 0) & (self.lam > 0)
         return jnp.where(valid, self.weights / self.lam / self.real_rows, jnp.nan)
 
-    def _objective(self, losses: Array, penalty: Array) -> Array:
+    def objective(self, losses: Array, penalty: Array) -> Array:
         return (self.weights * losses).sum() / self.real_rows + self.lam * penalty
 
 
@@ -104,7 +104,7 @@ def _shard(problem: Problem, mesh: Mesh) -> _Padded:
 
     parts = _joined(lambda k: jax.tree.map(lambda leaf: leaf[None], part(k)), mesh)
     norms, labels, mask, cost = _joined(lambda k: jax.tree.map(lambda a: a[rows[k]], tables), mesh)
-    lam, loss, regularizer = _everywhere((problem.lam, problem.loss, problem._regularizer), mesh)
+    lam, loss, regularizer = _everywhere((problem.lam, problem.loss, problem.regularizer), mesh)
     return _Padded(
         features=(ShardedLists if features.joint else Sharded)(parts, norms, mesh),
         labels=labels,
@@ -114,7 +114,7 @@ def _shard(problem: Problem, mesh: Mesh) -> _Padded:
         mask=mask,
         cost=cost,
         num_classes=problem.num_classes,
-        _regularizer=regularizer,
+        regularizer=regularizer,
         real_rows=count,
     )
 
@@ -156,8 +156,8 @@ def _solve(
     def placed(tree: Any, spec: Any) -> Any:
         return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, spec))
 
-    params = placed(jnp.zeros(problem._params_shape, problem.dtype), WHOLE)
-    dual = placed(jnp.zeros(problem._dual_shape, problem.dtype), BY_ROW)
+    params = placed(jnp.zeros(problem.params_shape, problem.dtype), WHOLE)
+    dual = placed(jnp.zeros(problem.dual_shape, problem.dtype), BY_ROW)
     no_radius = jnp.array(jnp.inf, problem.dtype)
     found = solve_to(problem, solver, params, dual, tol, no_radius, max_steps)[0]
     return placed(dataclasses.replace(found, dual=None), WHOLE), placed(found.dual, BY_ROW)

@@ -9,7 +9,7 @@ from chain_reference import CHAIN_LOSSES, CLASSES, Words, make_words
 from reference import ADAM, LBFGS
 
 import jaxmc
-from jaxmc.chains._layout import Layout
+from jaxmc.problems.chain._layout import Layout
 
 BOTH = ("large_margin", "max_hinge")
 

@@ -9,7 +9,7 @@ from chain_reference import CLASSES, make_words
 
 import jaxmc
 from jaxmc import bounds
-from jaxmc.chains._held_out import read
+from jaxmc.problems.chain._held_out import read
 
 
 @functools.cache

@@ -10,8 +10,8 @@ import pytest
 
 import jaxmc
 from jaxmc import kernels
-from jaxmc._support import Support
-from jaxmc.model import Model, Scaling
+from jaxmc.models._model import Model, Scaling
+from jaxmc.models._support import Support
 
 FORMAT_1 = Path(__file__).with_name("format_1.npz")
 MODEL = Model(

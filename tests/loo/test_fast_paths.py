@@ -6,7 +6,8 @@ import pytest
 from reference import assert_true, brute_force, make_case
 
 import jaxmc
-from jaxmc.loo import _driver, _lanes, _pivoting, _quasi_newton
+from jaxmc.loo import _driver, _lanes
+from jaxmc.loo._stages import _pivoting, _quasi_newton
 
 each_hinge = pytest.mark.parametrize("loss", ["sum_hinge", "max_hinge"])
 

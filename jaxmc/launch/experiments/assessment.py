@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array
 
 import jaxmc
-from jaxmc._objectives import certify
-from jaxmc.chains import _held_out
 from jaxmc.launch.inputs.examples import best, margins
 from jaxmc.launch.inputs.job import Job
 from jaxmc.launch.reports.description import Fitted
 from jaxmc.loo import _ball
+from jaxmc.problems._objectives import certify
+from jaxmc.problems.chain import _held_out
 from jaxmc.solvers import Solution
 
 

@@ -40,7 +40,7 @@ def files(job: Job) -> list[str]:
 def run(job: Job, site: Site) -> Report:
     del site
     problem, table = job.problem, job.config.bounds
-    params = np.zeros(problem._params_shape, problem.dtype)
+    params = np.zeros(problem.params_shape, problem.dtype)
     sample = _sample.read(problem, params, jax.random.key(job.config.seed), table.draws)
     terms, unit = _complexity.monte_carlo(sample, table.delta), sample.trace**0.5 / sample.num_rows
     found = {"estimate": terms["estimate"] / unit, "monte_carlo": sum(terms.values()) / unit}

@@ -9,7 +9,6 @@ import numpy as np
 import scipy.sparse
 
 import jaxmc
-from jaxmc._objectives import certify
 from jaxmc.launch.experiments import fit
 from jaxmc.launch.inputs.examples import Examples, margins, rate
 from jaxmc.launch.inputs.job import Job
@@ -18,6 +17,7 @@ from jaxmc.launch.reports import description
 from jaxmc.launch.reports.report import Report, numbers
 from jaxmc.launch.runtime.site import Site
 from jaxmc.loo._ball import Ball
+from jaxmc.problems._objectives import certify
 from jaxmc.selection._path import _exact_scores
 
 __all__ = ["files", "prepare", "run"]

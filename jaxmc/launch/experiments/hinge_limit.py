@@ -64,6 +64,6 @@ def run(job: Job, site: Site) -> Report:
 @jax.jit
 def _compare(limit: jaxmc.Problem, params: Array, hinge: Array) -> tuple[Array, ...]:
     def norm(vectors: Array) -> Array:
-        return limit._regularizer.norm(limit.features.bounded_lengths(vectors)[0])
+        return limit.regularizer.norm(limit.features.bounded_lengths(vectors)[0])
 
     return jaxmc.primal_objective(limit, params), norm(params - hinge), norm(hinge)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 import jaxmc
-from jaxmc.chains._model import ChainModel
 from jaxmc.data.options import Expected
 from jaxmc.data.precomputed import Columns
 from jaxmc.launch.config import Config
@@ -19,7 +18,8 @@ from jaxmc.launch.reports import description
 from jaxmc.launch.reports.report import Report
 from jaxmc.launch.runtime.site import Site
 from jaxmc.launch.runtime.workdir import input_file
-from jaxmc.model import Model, Scaling
+from jaxmc.models._chain import ChainModel
+from jaxmc.models._model import Model, Scaling
 
 _LINES = {"lists": ["candidates.csv"], "sequences": ["tokens.csv"]}
 

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from jaxmc import selection
-from jaxmc._make_problem import _regularization
 from jaxmc.data.dataset import class_indices, find_classes
 from jaxmc.launch.config import Config
 from jaxmc.launch.experiments import fit
@@ -20,6 +19,7 @@ from jaxmc.launch.reports import fits
 from jaxmc.launch.reports.report import Report, format_interval
 from jaxmc.launch.runtime import progress
 from jaxmc.launch.runtime.site import Site
+from jaxmc.problems._make_problem import _regularization
 from jaxmc.selection._folds import assign_folds
 
 _METHODS = {"leave_one_out": "leave-one-out", "k_fold": "k-fold", "validation": "validation"}

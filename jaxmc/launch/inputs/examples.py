@@ -8,7 +8,7 @@ import numpy as np
 
 import jaxmc
 from jaxmc.data.dataset import Dataset, class_indices
-from jaxmc.model import Label, Model
+from jaxmc.models._model import Label, Model
 from jaxmc.selection._weights import balanced
 
 ALL = slice(None)

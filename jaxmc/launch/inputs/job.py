@@ -16,8 +16,8 @@ from jaxmc.launch.inputs.examples import Examples
 from jaxmc.launch.inputs.kinds import make_examples
 from jaxmc.launch.inputs.memory import check_memory
 from jaxmc.launch.inputs.problem import make_kernel, make_problem, make_solver, require_pairing
-from jaxmc.model import Scaling
-from jaxmc.problem import Problem
+from jaxmc.models._model import Scaling
+from jaxmc.problems.flat._problem import Problem
 
 
 class BadDataError(ValueError):

@@ -9,7 +9,7 @@ import scipy.sparse
 import jaxmc
 from jaxmc.data.dataset import Dataset, class_indices
 from jaxmc.launch.inputs.examples import ALL, Examples, rate
-from jaxmc.model import Label, Model, Scaling
+from jaxmc.models._model import Label, Model, Scaling
 
 
 class Grouped(Examples):

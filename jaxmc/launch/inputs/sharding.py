@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from jaxmc._devices import device_bytes
+from jaxmc._numerics.devices import device_bytes
 from jaxmc.launch.config import Config
 from jaxmc.launch.inputs.examples import Examples
 

@@ -10,7 +10,7 @@ from jaxmc.launch.inputs.job import Job
 from jaxmc.launch.inputs.kinds import Lists
 from jaxmc.launch.reports import logit
 from jaxmc.launch.reports.report import Report
-from jaxmc.model import Model
+from jaxmc.models._model import Model
 
 FILE = "coefficients.csv"
 # Standard errors take two eigendecompositions of a matrix of this size.

@@ -12,7 +12,7 @@ from jaxmc import bounds
 from jaxmc.launch.inputs.job import Job
 from jaxmc.launch.reports import coefficients
 from jaxmc.launch.reports.report import Report
-from jaxmc.model import Model
+from jaxmc.models._model import Model
 from jaxmc.solvers import Solution
 
 

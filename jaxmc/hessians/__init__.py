@@ -1,0 +1,1 @@
+"""Second-order information at a point."""

@@ -1,0 +1,144 @@
+"""The Hessian ∇²R + Σ_i w_i φ(x_i)φ(x_i)ᵀ ⊗ S_i of P/lam, for the Laplacians S_i of a `Curvature`.
+
+With class blocks, only dense features have stored Hessians. These act on `params.T.ravel()`: one
+block per class. `_joint_hessian` has those of candidate lists.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmc._numerics import devices
+from jaxmc.features._base import Features
+from jaxmc.features._dense import Dense, triangle_index
+from jaxmc.features._sharded import Sharded, storage
+from jaxmc.hessians._quadratic import Quadratic
+from jaxmc.losses._base import Curvature, is_label
+from jaxmc.problems.flat._problem import Problem
+
+_CHUNK_ENTRIES = 2**20
+_MAX_STEP_ENTRIES = 2**26
+
+
+def can_store(problem: Problem) -> bool:
+    """Whether the Hessian is small enough to build and factorise many times."""
+    width, classes = problem.features.width, problem.num_classes
+    small = classes <= 128 and width * classes <= 3072
+    return small and isinstance(storage(problem.features), Dense)
+
+
+def dense(problem: Problem) -> Dense:
+    """The features of a problem that is known to have dense ones."""
+    assert isinstance(problem.features, Dense)
+    return problem.features
+
+
+def chunk_rows(problem: Problem) -> int:
+    """The rows whose products of pairs of features and of classes may be held at once."""
+    return min(problem.num_rows, int(np.clip(_CHUNK_ENTRIES // _row_entries(problem), 32, 256)))
+
+
+def _row_entries(problem: Problem) -> int:
+    width, classes = problem.params_shape
+    return classes**2 // 2 + width * min(width, max(classes**2, 128)) // 2
+
+
+def chunks_at_once(problem: Problem, size: int, row_entries: int) -> int:
+    """The chunks of `size` rows in one step of a sum. An accelerator takes as many as fit in the
+    room of a few duals, which is what callers that run many lanes allow for."""
+    if not devices.accelerated():
+        return 1
+    room = min(8 * problem.num_rows * problem.num_classes, _MAX_STEP_ENTRIES)
+    return max(min(room // row_entries, problem.num_rows) // size, 1)
+
+
+def over_shards(
+    function: Callable[[Problem, Curvature, Array], Array],
+    problem: Problem,
+    curvature: Curvature,
+    weights: Array,
+) -> Array:
+    """A weighted sum over all rows, of which each device takes its own. It may not use lam."""
+    if not isinstance(problem.features, Sharded):
+        return function(problem, curvature, weights)
+
+    def local(part: Features, by_row: tuple, whole: tuple) -> Array:
+        (labels, mask, cost, curvature, weights), (lam, loss) = by_row, whole
+        own = Problem(part, labels, weights, lam, loss, mask, cost, problem.num_classes)
+        return function(own, curvature, weights)
+
+    by_row = problem.labels, problem.mask, problem.cost, curvature, weights
+    return problem.features.total(local, (by_row,), ((problem.lam, problem.loss),))
+
+
+def edge_weights(problem: Problem, curvature: Curvature) -> Array:
+    """The weight of each pair of classes j < l in each row, as (pairs, n)."""
+    first, second = np.triu_indices(problem.num_classes, 1)
+    star, clique = curvature.star.T, curvature.clique.T
+    if problem.loss.centered:
+        classes = problem.num_classes
+        return (star[first] + star[second]) / classes - star.sum(0) / classes**2
+    label = is_label(problem.labels, problem.num_classes).T
+    to_label = jnp.where(label[first], star[second], jnp.where(label[second], star[first], 0))
+    return to_label + curvature.signed.T[first] * clique[second]
+
+
+def laplacian(edges: Array, num_classes: int) -> Array:
+    """The (c, c, ...) Laplacians with the (pairs, ...) edge weights."""
+    diagonal = jnp.expand_dims(jnp.eye(num_classes, dtype=bool), range(2, edges.ndim + 1))
+    adjacency = jnp.where(diagonal, 0, edges[triangle_index(num_classes, 1)])
+    return jnp.where(diagonal, adjacency.sum(1, keepdims=True), -adjacency)
+
+
+def curved_first(curvature: Curvature, weights: Array) -> tuple[Array, Array]:
+    """The rows, starting with those that add to the Hessian, and the number of those."""
+    curved = weights * curvature.trace() > 0
+    return jnp.argsort(~curved), curved.sum()
+
+
+def data_hessian(problem: Problem, curvature: Curvature, weights: Array) -> Array:
+    """Σ_i weights_i φ(x_i)φ(x_i)ᵀ ⊗ S_i, at a cost that follows the rows with any curvature."""
+    size = chunk_rows(problem)
+    size *= chunks_at_once(problem, size, _row_entries(problem))
+    order, count = curved_first(curvature, weights)
+    order = jnp.pad(order, (0, size))
+
+    def moments(chunk: Array | int) -> Array:
+        rows = jax.lax.dynamic_slice_in_dim(order, chunk * size, size)
+        part = problem.take(rows)
+        edges = edge_weights(part, jax.tree.map(lambda a: a[rows], curvature))
+        real = chunk * size + jnp.arange(size) < count
+        return dense(part).moments(edges * jnp.where(real, weights[rows], 0))
+
+    zeros = jnp.zeros_like(jax.eval_shape(moments, 0))
+    total = jax.lax.fori_loop(0, -(-count // size), lambda i, total: total + moments(i), zeros)
+    blocks = laplacian(dense(problem).unpack(total), problem.num_classes)
+    return blocks.swapaxes(1, 2).reshape(problem.features.width * problem.num_classes, -1)
+
+
+def cholesky(matrix: Array) -> Array:
+    """The lower factor of a symmetric matrix."""
+    return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+
+
+def factor_solve(factor: Array, vectors: Array) -> Array:
+    """Solves with the matrix whose lower factor is given."""
+    return jax.scipy.linalg.cho_solve((factor, True), vectors)
+
+
+def plus_identity(matrix: Array) -> Array:
+    """I + matrix, with the diagonal raised enough that rounding leaves it positive definite."""
+    guard = 8 * jnp.finfo(matrix.dtype).eps * len(matrix) ** 0.5
+    return jnp.where(jnp.eye(len(matrix), dtype=bool), 1 + (1 + guard) * matrix, matrix)
+
+
+def solve_directly(
+    problem: Problem, quadratic: Quadratic, curvature: Curvature, gain: Array, vector: Array
+) -> Array:
+    """Solves with the Hessian at w = gain·C·s by Cholesky's method."""
+    hessian = over_shards(data_hessian, problem, curvature, gain * problem.row_costs)
+    hessian = plus_identity(hessian + quadratic.less_identity())
+    return factor_solve(cholesky(hessian), vector.T.ravel()).reshape(vector.T.shape).T

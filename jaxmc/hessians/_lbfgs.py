@@ -1,0 +1,59 @@
+"""The L-BFGS matrix in its compact form, whose products are a few large operations."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmc._numerics.indices import same_index
+from jaxmc._numerics.rounding import matmul
+
+# Pairs remembered: the most, unless they would hold more entries than this, but the least anyway.
+_MOST_PAIRS, _ENTRIES, _LEAST_PAIRS = 48, 2**18, 8
+
+
+class Memory(NamedTuple):
+    """A ring of flat steps s, and of the changes y of the gradient, scaled so that s·y = 1."""
+
+    moves: Array
+    changes: Array
+    inverse: Array
+    """Of the triangular matrix of s_i·y_j for i no newer than j; zero at the unused places."""
+    recorded: Array
+
+    @classmethod
+    def empty(cls, like: Array) -> Self:
+        pairs = min(max(_ENTRIES // like.size, _LEAST_PAIRS), _MOST_PAIRS)
+        ring = jnp.zeros((pairs, like.size), like.dtype)
+        return cls(ring, ring, jnp.zeros((pairs, pairs), like.dtype), jnp.int32(0))
+
+    def record(self, move: Array, change: Array, wanted: Array) -> Self:
+        """Forgets the oldest pair of a full ring, and adds this one if it is wanted and usable."""
+        place, product = self.recorded % len(self.moves), (move * change).sum()
+        factor = jax.lax.rsqrt(product)
+        wanted &= jnp.isfinite(product) & jnp.isfinite(factor)
+        move, change = (jnp.where(wanted, factor * part.ravel(), 0) for part in (move, change))
+        moves, changes = self.moves.at[place].set(move), self.changes.at[place].set(change)
+        # The inverse of a corner of a triangular matrix is that corner of its inverse.
+        here = same_index(place, jnp.arange(len(moves)))
+        inverse = jnp.where(here | here[:, None], 0, self.inverse)
+        column = jnp.where(here, wanted, -matmul(inverse, matmul(moves, change)))
+        inverse = inverse.at[:, place].set(column)
+        return type(self)(moves, changes, inverse, self.recorded + wanted)
+
+    def kept(self, condition: Array) -> Self:
+        """This memory, or an empty one."""
+        inverse = jnp.where(condition, self.inverse, 0)
+        return self._replace(inverse=inverse, recorded=jnp.where(condition, self.recorded, 0))
+
+    def solve(self, vector: Array, precondition: Callable[[Array], Array]) -> Array:
+        """The inverse Hessian times a vector, starting from a multiple of `precondition`."""
+        amounts = matmul(self.inverse, matmul(self.moves, vector.ravel()))
+        newest = self.changes[(self.recorded - 1) % len(self.moves)]
+        pair = jnp.stack([vector.ravel() - matmul(amounts, self.changes), newest])
+        found, image = jax.vmap(precondition)(pair.reshape(2, *vector.shape)).reshape(2, -1)
+        found *= jnp.where(self.recorded > 0, 1 / (newest * image).sum(), 1)
+        amounts = matmul(amounts - matmul(self.changes, found), self.inverse)
+        return (found + matmul(amounts, self.moves)).reshape(vector.shape)

@@ -1,0 +1,1 @@
+"""The ways to settle a question about removed rows."""

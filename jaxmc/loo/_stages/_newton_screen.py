@@ -1,0 +1,172 @@
+"""Second-order screening for maxent: one Newton step, certified with no pass over the data.
+
+H is the Hessian of P/lam at the full solution, and H_k the same without row k. Since the loss's
+third derivative is bounded by its second, the error of the Newton step towards W^k is bounded by
+quantities of H alone. docs/certificates.md has the proof, in the letters used here.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmc._numerics.rounding import gamma, is_double, matmul, norm
+from jaxmc.features._dense import triangle_index
+from jaxmc.hessians import _dense
+from jaxmc.hessians._dense import dense
+from jaxmc.loo._ball import Ball, ball_around
+from jaxmc.loo._job import Job
+from jaxmc.loo._lanes import count_threads, in_chunks, on_cpu
+from jaxmc.losses import MaxEnt
+from jaxmc.problems.flat._certificate import Certificate, bounded_violations
+from jaxmc.problems.flat._problem import Problem
+
+
+class Metric(NamedTuple):
+    """What all rows share."""
+
+    inverse: Array
+    """H⁻¹."""
+    pair_blocks: Array
+    """(pairs, d, d): H⁻¹ seen from the score difference of each pair of classes."""
+    reach: Array
+    """m_i: no score difference of row i moves by more than m_i·‖ΔW‖_H."""
+    weighted: Array
+    """The data's part of H, with row i weighted by m_i."""
+    error: Array
+    """ϑ, which bounds the rounding errors of H, of its inverse and of products with them."""
+
+
+def scale_of(problem: Problem) -> Array:
+    """τ."""
+    assert isinstance(problem.loss, MaxEnt)
+    return jnp.asarray(problem.loss.scale)
+
+
+def by_chunks(function: Callable[[Array], Array], num_rows: int, size: int) -> Array:
+    """`function(arange(num_rows))`, which gives a number for each row, `size` rows at a time."""
+    chunks = jnp.minimum(jnp.arange(-(-num_rows // size) * size), num_rows - 1).reshape(-1, size)
+    return jax.lax.map(function, chunks).ravel()[:num_rows]
+
+
+@jax.jit
+def make_metric(problem: Problem, full: Certificate) -> Metric:
+    """Inverts the Hessian, and measures every row in its metric."""
+    (width, classes), num_rows, dtype = problem.params_shape, problem.num_rows, problem.dtype
+    costs, squares = problem.row_costs, problem.features.norms**2
+    violations, violation_error = bounded_violations(
+        problem, problem.features.bounded_scores(full.params)
+    )
+    curvature = problem.loss.curvature(full.dual, violations, 1.0)
+    identity = jnp.eye(width * classes, dtype=dtype)
+    hessian = identity + _dense.data_hessian(problem, curvature, costs)
+    inverse = _dense.factor_solve(_dense.cholesky(hessian), identity)
+
+    dual_error = problem.loss.maximizer_error(violations, full.dual, violation_error)
+    row_error = 16 * dual_error * scale_of(problem)
+    row_error += gamma(num_rows + 4 * classes + 32, dtype) * curvature.trace()
+    error = norm(matmul(hessian, inverse) - identity) + 2 * (costs * squares * row_error).sum()
+    error += gamma(2 * (width * classes + width**2) + 32, dtype) * norm(hessian) * norm(inverse)
+
+    first, second = np.triu_indices(classes, 1)
+    blocks = inverse.reshape(classes, width, classes, width).swapaxes(1, 2)
+    pair_blocks = blocks[first, first] + blocks[second, second]
+    pair_blocks -= blocks[first, second] + blocks[second, first]
+
+    def largest(rows: Array) -> Array:
+        return dense(problem).take(rows).quadratic_forms(pair_blocks).max(0)
+
+    reach = by_chunks(largest, num_rows, _dense.chunk_rows(problem))
+    reach = jnp.sqrt(reach + 4 * error * squares)
+    weighted = _dense.data_hessian(problem, curvature, costs * reach)
+    return Metric(inverse, pair_blocks, reach, weighted, error)
+
+
+def own_curvature(problem: Problem, full: Certificate, rows: Array) -> Array:
+    """(pairs, rows): the edges of each row's own term C s_k S_k of the Hessian."""
+    part = problem.take(rows)
+    violations = part.violations(part.features.scores(full.params))
+    curvature = problem.loss.curvature(full.dual[rows], violations, 1.0)
+    return _dense.edge_weights(part, curvature) * problem.row_costs[rows]
+
+
+def _each_times(matrices: Array, vectors: Array) -> Array:
+    return (matrices * vectors[:, None]).sum(-1)
+
+
+def screen_rows(job: Job, metric: Metric) -> None:
+    """Screens the pending rows. In float32 the proof's allowance for rounding is too large."""
+    problem = job.problem
+    if not is_double(problem.dtype):
+        return
+
+    def kernel(rows: Array, _: int) -> Ball:
+        return _screen_chunk(problem, job.full, metric, rows)
+
+    size = _dense.chunk_rows(problem) * (1 if on_cpu(problem) else 8)
+    for rows, balls in in_chunks(kernel, job.pending(), size, count_threads(problem)):
+        job.record(rows, balls, refitted=False)
+
+
+@jax.jit
+def _screen_chunk(problem: Problem, full: Certificate, metric: Metric, rows: Array) -> Ball:
+    """The ball around each row's Newton step. Its radius is infinite where the proof fails."""
+    classes, theta = problem.num_classes, metric.error
+    part = problem.take(rows)
+    edges = own_curvature(problem, full, rows)
+    resistances = dense(part).quadratic_forms(metric.pair_blocks)
+    leverage = (edges * (resistances + 4 * theta * part.features.norms**2)).sum(0) + theta
+    own = jnp.moveaxis(_dense.laplacian(edges, classes), -1, 0)
+    # On vectors that sum to zero, row k's block of H⁻¹ acts as minus half of the resistances.
+    identity = jnp.eye(classes, dtype=problem.dtype)
+    block = -0.5 * resistances.T[:, triangle_index(classes, 1)] * (1 - identity)
+    alpha = part.coefficients(full.dual[rows])
+    # Woodbury's identity, by a series that converges fast wherever the proof has a chance. What
+    # is left of it shows in `mismatch` below.
+    pull = jax.lax.fori_loop(
+        0, 8, lambda _, pull: alpha + _each_times(own, _each_times(block, pull)), alpha
+    )
+    pushes = (pull[:, :, None] * dense(part).x[:, None]).reshape(len(rows), -1)
+    steps = -matmul(pushes, metric.inverse.T)
+    weighted_squares = (matmul(steps, metric.weighted) * steps).sum(1)
+
+    def bound(
+        row: Array,
+        step: Array,
+        weighted_square: Array,
+        leverage: Array,
+        own: Array,
+        alpha: Array,
+        pull: Array,
+    ) -> Ball:
+        tau, m = scale_of(problem), metric.reach.max()
+        length, step = norm(step), step.reshape(classes, -1).T
+        moved = matmul(dense(problem).x[row], step)
+        mismatch = norm(alpha - pull - matmul(own, moved)) + theta * (norm(alpha) + norm(pull))
+        slop = full.residual_norm + full.residual_error + 2 * theta * length
+        slop += problem.features.norms[row] * mismatch
+
+        stretch = 1 / jnp.sqrt(1 - leverage)
+        nu = jnp.sqrt(jnp.maximum(2 * slop * length - (alpha * moved).sum(), 0)) + slop
+        kappa = tau * m * stretch * nu
+        size = jnp.sqrt(jnp.maximum(weighted_square, 0) + 2 * theta * m * length**2)
+        error = nu * kappa / (2 * (1 - kappa))
+        # Any bound on the step's error gives another, from the remainder of Taylor's formula.
+        for _ in range(3):
+            growth = jnp.minimum(1 / (1 - kappa), jnp.exp(tau * m * stretch * (nu + error)))
+            square = (size + jnp.sqrt(m) * (error + slop)) ** 2
+            error = jnp.minimum(error, (1 / 3 + growth / 6) * tau * stretch * square)
+        valid = (theta < 0.01) & (leverage < 0.99) & (kappa < 0.99)
+        radius = jnp.where(valid, 1.001 * (error + slop), jnp.inf)
+        center = full.params + step
+        # The centre's own rounding is bounded in the Euclidean norm only.
+        rounding = gamma(1, problem.dtype) * norm(center)
+        ball = ball_around(
+            problem, full, row, center, radius + rounding, metric.reach[row] * stretch
+        )
+        return ball._replace(score_error=ball.score_error + rounding * problem.reach[row])
+
+    return jax.vmap(bound)(rows, steps, weighted_squares, leverage, own, alpha, pull)

@@ -1,0 +1,111 @@
+"""Decoding new sequences, and their marginals."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmc import _inputs
+from jaxmc._numerics.pytree import register_variant
+from jaxmc.losses import MaxEnt
+from jaxmc.models import _model as ordinary
+from jaxmc.models._model import Model
+from jaxmc.problems.chain._chain import Chain, as_tokens
+from jaxmc.problems.chain._layout import Layout
+from jaxmc.problems.chain._problem import ChainProblem, split
+from jaxmc.problems.chain._recursions import Potentials, backward, forward, viterbi
+from jaxmc.solvers import Solution
+
+
+@register_variant
+@dataclasses.dataclass(frozen=True, eq=False)
+class ChainModel(Model):
+    """A model of label sequences. `params` is (d + c, c): emissions, then transitions. `scaling`
+    applies to each token."""
+
+
+def make_model(problem: ChainProblem, solution: Solution) -> ChainModel:
+    """`jaxmc.make_model` for label sequences."""
+    margin = problem.scale_and_margin[1]
+    costs_count = _inputs.is_traced(margin) or bool(np.any(np.asarray(margin) != 0))
+    return ChainModel(ordinary.fitted_params(problem, solution), problem.loss, costs_count)
+
+
+def scores(model: Model, x: Any) -> Array:
+    """(n, T, c): each token's emission scores, and 0 at the padding."""
+    layout, potentials = _potentials(model, x, None)
+    return _padded(layout, potentials.nodes)
+
+
+def predict(model: Model, x: Any, mask: Any = None) -> Array:
+    """(n, T): each sequence's best labelling, and -1 at the padding."""
+    return _decode(*_potentials(model, x, mask))
+
+
+def probabilities(model: Model, x: Any, mask: Any = None) -> Array:
+    """(n, T, c): each token's marginal probabilities, and 0 at the padding."""
+    layout, potentials = _potentials(model, x, mask)
+    loss = model.loss
+    if not isinstance(loss, MaxEnt):
+        raise ValueError(
+            f"The scores of a {loss.name} model do not determine probabilities of labellings. "
+            "Fit MaxEnt, or use predict()."
+        )
+    if not _inputs.is_traced(loss.margin) and np.asarray(loss.margin) != 0:
+        raise ValueError(
+            "This model was fitted with a margin, and with Hamming costs its scores give "
+            "probabilities only at margin 0. Refit with that, or use predict()."
+        )
+    return _marginals(layout, potentials, loss)
+
+
+def _potentials(model: Model, x: Any, mask: Any) -> tuple[Layout, Potentials]:
+    if not isinstance(model, ChainModel):
+        raise ValueError("This model was not fitted on label sequences, so x cannot be a Chain.")
+    if not isinstance(x, Chain):
+        raise ValueError("This model was fitted on label sequences, so x must be a jaxmc.Chain.")
+    rows, layout = as_tokens(x)
+    emissions, transitions = split(model.params)
+    nodes = ordinary.scores(Model(emissions, model.loss, scaling=model.scaling), rows)
+    if mask is not None:
+        nodes = jnp.where(_allowed(layout, mask, len(transitions)), nodes, -jnp.inf)
+    return layout, Potentials(nodes, jnp.asarray(transitions, nodes.dtype))
+
+
+def _allowed(layout: Layout, mask: Any, classes: int) -> Any:
+    """The mask of each token."""
+    mask, shape = _inputs.as_numbers(mask, "mask"), (*layout.occupied.shape, classes)
+    xp: Any = jnp if _inputs.is_traced([mask, layout]) else np
+    try:
+        mask = xp.where(layout.occupied[..., None], xp.broadcast_to(mask, shape), 1)
+    except ValueError:
+        raise ValueError(
+            f"mask has shape {mask.shape}, which does not broadcast to the scores' {shape}."
+        ) from None
+    _inputs.require((mask == 0) | (mask == 1), "mask", "true or false", mask)
+    if xp is np and len(empty := np.argwhere(~mask.any(-1))):
+        raise ValueError(f"mask allows no label in sequence {empty[0, 0]}, position {empty[0, 1]}.")
+    return layout.flat(mask != 0)
+
+
+_padded = jax.jit(Layout.padded)
+
+
+@jax.jit
+def _decode(layout: Layout, potentials: Potentials) -> Array:
+    return layout.padded(viterbi(layout, potentials), -1)
+
+
+@jax.jit
+def _marginals(layout: Layout, potentials: Potentials, loss: MaxEnt) -> Array:
+    nodes, edges = potentials
+    scale, absent = jnp.asarray(loss.scale, nodes.dtype), nodes == -jnp.inf
+    # -inf must not meet the scale, whose derivative would be NaN.
+    nodes, edges = jnp.where(absent, -jnp.inf, scale * jnp.where(absent, 0, nodes)), scale * edges
+    messages = forward(layout, Potentials(nodes, edges), True)
+    unused = jnp.zeros(len(nodes), jnp.int32)
+    found = backward(layout, messages, edges, unused, unused).nodes
+    return layout.padded(jnp.where(loss.margin == 0, found / found.sum(1, keepdims=True), jnp.nan))

@@ -1,0 +1,69 @@
+"""The scaling that a model applies to raw features. `data/scaling.py` fits it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from jaxmc._inputs import is_traced, require_memory
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scaling:
+    """The map from raw features to those that a model was fitted on.
+
+    Attributes:
+        shift: (d,), subtracted from each row.
+        divisor: (d,), then divides each row.
+        unit_norm: whether non-zero rows are then scaled to Euclidean length 1.
+        intercept: whether a constant feature of 1 is then appended.
+    """
+
+    shift: np.ndarray
+    divisor: np.ndarray
+    unit_norm: bool = dataclasses.field(default=False, metadata={"static": True})
+    intercept: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    def __call__(self, x: Any) -> Any:
+        """Maps (n, d) to (n, d + intercept).
+
+        NumPy input stays in NumPy, which needs no compilation and has float64 even with x64 off.
+        SciPy input becomes CSR, unless a shift fills it or is traced.
+        """
+        if scipy.sparse.issparse(x):
+            if not is_traced([self]) and not np.any(self.shift):
+                return self.unshifted(x)
+            advice = 'scale without a shift, as "max_abs" does, or pass fewer rows at a time.'
+            require_memory("centred features", x.shape, 3, advice)
+            x = x.toarray()
+        xp: Any = np if isinstance(x, np.ndarray) and not is_traced([self]) else jnp
+        x = (x - self.shift) / self.divisor
+        if self.unit_norm:
+            largest = xp.max(xp.abs(x), axis=1, keepdims=True)
+            x = x / xp.where(largest > 0, largest, 1)  # Keeps the squares in range.
+            x = x / xp.sqrt(xp.where(largest > 0, xp.sum(x * x, axis=1, keepdims=True), 1))
+        if self.intercept:
+            x = xp.concatenate([x, xp.ones((len(x), 1), x.dtype)], axis=1)
+        return x
+
+    def unshifted(self, x: Any) -> scipy.sparse.csr_array:
+        """The map without its shift, on the stored entries alone."""
+        if x.shape[1:] != np.shape(self.divisor):
+            raise ValueError(f"x has shape {x.shape}, but needs {len(self.divisor)} features.")
+        x = scipy.sparse.csr_array(x, copy=True)
+        x.sum_duplicates()
+        x.data = x.data / np.asarray(self.divisor)[x.indices]
+        if self.unit_norm:
+            x.eliminate_zeros()
+            lengths = np.diff(x.indptr)
+            starts, lengths = x.indptr[:-1][lengths > 0], lengths[lengths > 0]
+            x.data /= np.repeat(np.maximum.reduceat(np.abs(x.data), starts), lengths)
+            x.data /= np.repeat(np.sqrt(np.add.reduceat(x.data**2, starts)), lengths)
+        if self.intercept:
+            ones = scipy.sparse.csr_array(np.ones((x.shape[0], 1), x.dtype))
+            x = scipy.sparse.hstack([x, ones], format="csr")
+        return x

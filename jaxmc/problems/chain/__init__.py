@@ -1,0 +1,1 @@
+"""Label sequences, whose labellings are never listed. docs/chains.md describes them."""

@@ -1,0 +1,112 @@
+"""From a `Chain` and its labels to a validated `ChainProblem`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from jaxmc import _inputs
+from jaxmc.features._explicit import explicit
+from jaxmc.losses import Loss, MaxEnt, MaxHinge
+from jaxmc.problems import _make_problem as ordinary
+from jaxmc.problems.chain._chain import Chain, as_tokens
+from jaxmc.problems.chain._layout import Layout
+from jaxmc.problems.chain._problem import ChainProblem
+
+_HAMMING = "the cost of a labelling is always the number of its wrong labels"
+_REFUSED = {
+    "kernel": "their emission and transition features are explicit",
+    "mask": "every labelling is a candidate in training. predict and probabilities take one",
+    "cost": _HAMMING,
+    "class_cost": _HAMMING,
+}
+
+
+def make_problem(
+    x: Chain,
+    y: Any,
+    *,
+    loss: Loss,
+    lam: Any = None,
+    C: Any = None,
+    norm_order: Any = 2.0,
+    kernel: Any = None,
+    weights: Any = None,
+    mask: Any = None,
+    cost: Any = None,
+    class_cost: Any = None,
+    num_classes: int | None = None,
+    gram_budget: float = 0.0,
+) -> ChainProblem:
+    """`jaxmc.make_problem` for label sequences."""
+    if not isinstance(x, Chain):
+        raise ValueError("a Chain holds the tokens, so it must be x, the first argument")
+    _refuse(loss, norm_order, kernel=kernel, mask=mask, cost=cost, class_cost=class_cost)
+    rows, layout = as_tokens(x)
+    rows = ordinary._matrix(rows, None, "tokens")
+    y, layout = _padded_labels(_inputs.as_numbers(y, "y"), layout, np.ndim(x.tokens) == 3)
+    num_classes = ordinary._count_classes(y, num_classes, {})
+    labels = _inputs.as_indices(y, "y", num_classes)
+
+    count, dtype = len(labels), rows.dtype
+    weights = np.ones(count) if weights is None else ordinary._per_row(weights, "weights", count)
+    weights = ordinary._non_negative(weights, "weights", dtype)
+    xp: Any = jnp if _inputs.is_traced([labels, layout]) else np
+    if xp is jnp:
+        # What could not be checked becomes NaN, which no certificate passes.
+        valid = ((labels >= 0) & (labels < num_classes)).all(1)
+        valid &= (layout.lengths >= 1) & (layout.lengths <= layout.padded_length)
+        weights = jnp.where(valid, weights, jnp.nan)
+
+    advice = f"there are {num_classes} labels; number them from 0, or use fewer"
+    _inputs.require_memory("edge scores", (layout.grid.shape[1], *[num_classes] * 2), 4, advice)
+    if scipy.sparse.issparse(rows):
+        advice = "drop the empty columns of tokens, or use fewer labels"
+        _inputs.require_memory("parameters", (rows.shape[1], num_classes), 24, advice)
+    return ChainProblem(
+        features=explicit(ordinary._features(rows, None, gram_budget)),
+        labels=jax.device_put(xp.where(layout.occupied, labels, -1)),
+        weights=jax.device_put(weights),
+        lam=jax.device_put(ordinary._regularization(lam, C, count, dtype)),
+        loss=loss.checked(dtype),
+        layout=jax.device_put(layout),
+        num_classes=num_classes,
+    )
+
+
+def _refuse(loss: Any, norm_order: Any, **options: Any) -> None:
+    if not isinstance(loss, Loss):
+        raise ValueError(f"loss must be jaxmc.MaxEnt() or jaxmc.MaxHinge(), but got {loss!r}")
+    if type(loss) not in (MaxEnt, MaxHinge):
+        raise ValueError(
+            f"label sequences take MaxEnt or MaxHinge, not {type(loss).__name__}: their labellings "
+            "are never listed, and these are the losses that forward-backward and Viterbi compute"
+        )
+    order = _inputs.as_scalar(norm_order, "norm_order", float, positive=False)
+    if _inputs.is_traced(order) or order != 2:
+        raise ValueError(
+            "label sequences need norm_order 2, which cannot be traced: one weight vector scores "
+            "all labellings, so there are no class blocks to take a norm over"
+        )
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(f"label sequences take no {name}: {_REFUSED[name]}")
+
+
+def _padded_labels(y: Any, layout: Layout, padded: bool) -> tuple[Any, Layout]:
+    """(n, T) labels that are 0 at the padding. Beside flat tokens, y may say what T is."""
+    count, width = len(layout.lengths), layout.padded_length
+    xp: Any = jnp if _inputs.is_traced([y, layout]) else np
+    if y.shape == (layout.num_tokens,) and not _inputs.is_traced(layout.lengths):
+        y = y[np.minimum(layout.starts[:, None] + np.arange(width), len(y) - 1)]
+    elif y.ndim == 2 and len(y) == count and y.shape[1] > width and not padded:
+        layout = dataclasses.replace(layout, padded_length=y.shape[1])
+    elif y.shape != (count, width):
+        raise ValueError(
+            f"y must have shape {count, width}, with a padded row for each sequence, or one entry "
+            f"for each token if lengths is not traced, but has shape {y.shape}"
+        )
+    return xp.where(layout.occupied, y, 0), layout

@@ -1,0 +1,80 @@
+"""The primal and dual objectives of label sequences, and a bound on their difference."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxmc._numerics.rounding import gamma
+from jaxmc.problems.chain import _flows
+from jaxmc.problems.chain._certificate import certify, examine
+from jaxmc.problems.chain._dual_params import dual_params
+from jaxmc.problems.chain._losses import augment, scaled_losses
+from jaxmc.problems.chain._problem import ChainProblem, split
+from jaxmc.problems.chain._recursions import forward, terms_along, viterbi
+
+
+def primal_objective(problem: ChainProblem, params: ArrayLike) -> Array:
+    """P(W). Differentiation gives a subgradient."""
+    return _primal(problem, problem.as_params(params))
+
+
+def dual_objective(problem: ChainProblem, dual: ArrayLike) -> Array:
+    """D, or -inf for an infeasible dual."""
+    return _dual(problem, problem.as_dual(dual))
+
+
+def duality_gap(problem: ChainProblem, params: ArrayLike, dual: ArrayLike) -> Array:
+    """A bound on P(params) - min P; +inf for an infeasible dual."""
+    return _gap(problem, problem.as_params(params), problem.as_dual(dual))
+
+
+def most_violated(problem: ChainProblem, params: Array) -> tuple[Array, Array]:
+    """The labelling that gives each sequence's max hinge, and those hinges."""
+    layout, labels, (emissions, transitions) = problem.layout, problem.token_labels, split(params)
+    potentials = augment(problem.features.scores(emissions), transitions, labels, 1.0, 1.0)
+    path = viterbi(layout, potentials)
+    leads = terms_along(layout, potentials, path) - terms_along(layout, potentials, labels)
+    return path, layout.total(leads)
+
+
+@jax.jit
+def _primal(problem: ChainProblem, params: Array) -> Array:
+    if problem.loss.smooth:
+        layout, labels = problem.layout, problem.token_labels
+        (emissions, transitions), (scale, margin) = split(params), problem.scale_and_margin
+        potentials = augment(problem.features.scores(emissions), transitions, labels, scale, margin)
+        messages = forward(layout, potentials, True)
+        losses = scaled_losses(layout, messages, potentials.edges, labels, True) / scale
+    else:
+        losses = most_violated(problem, params)[1]
+    return problem.objective(losses, (params**2).sum() / 2)
+
+
+@jax.jit
+def _dual(problem: ChainProblem, dual: Array) -> Array:
+    if problem.loss.smooth:
+        found = certify(problem, dual, dual)
+        value = found.primal_value - problem.lam * (found.residual**2).sum() / 2
+        return jnp.where(jnp.isfinite(dual).all(), value, -jnp.inf)
+    dual, feasible = _flows.repair(problem, dual)
+    flows = _flows.Flows.of(dual)
+    vector = dual_params(problem, _flows.marginals(problem, flows))
+    costs = problem.layout.total(_flows.expected_costs(problem, flows))
+    return jnp.where(feasible.all(), problem.objective(costs, -(vector**2).sum() / 2), -jnp.inf)
+
+
+@jax.jit
+def _gap(problem: Any, params: Array, dual: Array) -> Array:
+    if not problem.loss.smooth:
+        gap = certify(problem, params, dual).gap(problem)
+        return jnp.where(_flows.repair(problem, dual)[1].all() & ~jnp.isnan(gap), gap, jnp.inf)
+    # The dual is itself a set of parameters, so `params` adds what its objective exceeds theirs by.
+    found, other = examine(problem, dual, dual), examine(problem, params, params)
+    excess = other.certificate.primal_value - found.certificate.primal_value
+    gap = found.certificate.gap(problem)
+    rounding = found.value_error + other.value_error + gamma(4, problem.dtype) * gap
+    gap += jnp.where((params == dual).all(), 0, excess + rounding)
+    return jnp.where(jnp.isnan(gap), jnp.inf, gap)

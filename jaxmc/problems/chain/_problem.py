@@ -1,0 +1,119 @@
+"""The training problem for label sequences.
+
+A labelling z of tokens x_t scores f(z) = Σ_t x_t·W[:d, z_t] + Σ_t W[d + z_(t-1), z_t], and its cost
+is the number of its wrong labels. The rest is as in `jaxmc.problem`, with a row for each sequence.
+"""
+
+import dataclasses
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmc._numerics.pytree import register_variant
+from jaxmc._numerics.rounding import gamma
+from jaxmc.features._explicit import Explicit
+from jaxmc.losses import Loss, MaxEnt
+from jaxmc.problems.chain._layout import Layout
+from jaxmc.problems.flat._problem import Problem
+
+# While it takes no more slots than this in all, the hinge's dual has one for every edge.
+_AMPLE_SLOTS = 2**17
+
+
+@register_variant
+@dataclasses.dataclass(frozen=True)
+class ChainProblem:
+    """A pytree made by `make_problem` from a `Chain`. `lam`, `weights` and the loss's parameters
+    are leaves."""
+
+    features: Explicit
+    """A row for each token."""
+    labels: Array
+    """(n, T), with -1 at the padding."""
+    weights: Array
+    lam: Array
+    loss: Loss
+    layout: Layout
+    num_classes: int = dataclasses.field(metadata={"static": True})
+
+    norm_order: ClassVar[float] = 2.0
+    cost: ClassVar[str] = "hamming"
+    euclidean: ClassVar[bool] = True
+
+    # These read only what the two types have in common.
+    dtype = vars(Problem)["dtype"]
+    row_costs = vars(Problem)["row_costs"]
+    without = vars(Problem)["without"]
+    objective = vars(Problem)["objective"]
+    as_params = vars(Problem)["as_params"]
+    as_dual = vars(Problem)["as_dual"]
+    require_strong_convexity = vars(Problem)["require_strong_convexity"]
+
+    @property
+    def num_rows(self) -> int:
+        """n, the number of sequences."""
+        return self.labels.shape[-2]
+
+    @property
+    def lengths(self) -> Array:
+        """(n,): the tokens of each sequence."""
+        return self.layout.lengths
+
+    @property
+    def params_shape(self) -> tuple[int, ...]:
+        return self.features.width + self.num_classes, self.num_classes
+
+    @property
+    def dual_shape(self) -> tuple[int, ...]:
+        if self.loss.smooth:
+            return self.params_shape
+        count, classes = self.layout.num_tokens, self.num_classes
+        # 2c - 1 edges can join any two distributions over the labels.
+        return count, min(classes**2, max(3 * classes, _AMPLE_SLOTS // count)), 3
+
+    @property
+    def scale_and_margin(self) -> tuple[Any, Any]:
+        loss = self.loss
+        return (loss.scale, loss.margin) if isinstance(loss, MaxEnt) else (1.0, 1.0)
+
+    @property
+    def token_labels(self) -> Array:
+        return jnp.maximum(self.layout.flat(self.labels), 0)
+
+    @property
+    def token_costs(self) -> Array:
+        """C·s_i for each token of sequence i."""
+        return jnp.where(self.layout.real, self.row_costs[self.layout.owners], 0)
+
+    @property
+    def reach(self) -> Array:
+        """M_i: no difference of two labellings' scores moves by more than M_i·‖ΔW‖."""
+        emissions = self.layout.total(self.features.norms)
+        return self.widen(2**0.5 * jnp.hypot(emissions, (self.lengths - 1).astype(self.dtype)))
+
+    @property
+    def token_reach(self) -> Array:
+        """The same for two labellings is at most the sum of these where they differ."""
+        edges = (~self.layout.first).astype(self.dtype) + ~self.layout.last
+        return self.widen(2**0.5 * jnp.hypot(self.features.norms, edges))
+
+    def widen(self, bound: Array) -> Array:
+        """Allows for the rounding of the tokens' norms, a sum over a sequence, and a few more."""
+        operations = self.layout.padded_length + self.num_classes + 32
+        return (1 + self.features.norm_error + gamma(operations, self.dtype)) * bound
+
+    def sequence(self, row: Array) -> Self:
+        """One sequence alone. Its lam has no meaning."""
+        return dataclasses.replace(
+            self,
+            features=self.features.take(self.layout.tokens_of(row)),
+            labels=self.labels[row][None],
+            weights=self.weights[row][None],
+            layout=Layout.rectangular(self.lengths[row][None], self.layout.padded_length),
+        )
+
+
+def split(params: Any) -> tuple[Any, Any]:
+    """The (d, c) emissions, and the (c, c) transitions from a row's label to a column's."""
+    return params[: -params.shape[1]], params[-params.shape[1] :]

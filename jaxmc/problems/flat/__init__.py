@@ -1,0 +1,1 @@
+"""Problems whose candidates are listed: rows of fixed classes, and candidate lists."""

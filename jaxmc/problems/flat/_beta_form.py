@@ -1,0 +1,51 @@
+"""The β form of the ℓp-norm SVM of Lei et al. (2015).
+
+R(W) = ½‖W‖²_{2,p} is the least of ½ Σ_j ‖W_j‖²/β_j over class weights with ‖β‖_{p/(2-p)} <= 1.
+The complete dual, their Problem 11, is `dual_objective`.
+"""
+
+import chex
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxmc.problems.flat._problem import Problem
+
+
+def representer(problem: Problem, dual: ArrayLike, beta: ArrayLike | None = None) -> Array:
+    """The parameters of W_j = β_j·V_j(a), for an (n, c) dual: Lei et al. (2015), Theorem 12.
+
+    By default β_j = (‖V_j‖/‖V‖_{2,p*})^(p* - 2), which maps the dual optimum to the primal one.
+    At norm_order 1 the dual does not determine β, which must then be given.
+    """
+    vector = problem.dual_vector(problem.as_dual(dual))
+    if beta is None:
+        advice = "at 1 the dual does not determine β, so pass beta"
+        problem.require_strong_convexity("the representer map", advice)
+        beta = problem.regularizer.dual_beta(problem.block_lengths(vector))
+    return problem.features.lower(vector) * _as_beta(problem, beta)
+
+
+def partial_dual_objective(problem: Problem, dual: ArrayLike, beta: ArrayLike) -> Array:
+    """D_β(a), the dual at fixed (c,) class weights: lam times Lei et al. (2015), Problem 14.
+
+    It can exceed min P, so it certifies nothing: `dual_objective` does.
+    """
+    weights = _as_beta(problem, beta)
+    return problem.dual_value(problem.as_dual(dual), lambda squares: (weights * squares).sum() / 2)
+
+
+def optimal_beta(problem: Problem, params: ArrayLike) -> Array:
+    """β_j = (‖W_j‖/‖W‖_{2,p})^(2 - p): the update of Lei et al. (2015), Proposition 16.
+
+    It is uniform at W = 0. A block shorter than a rounding error of the longest counts as that
+    long, since alternation never brings back a β_j of 0.
+    """
+    vector = problem.features.lift(problem.as_params(params))
+    return problem.regularizer.beta(problem.block_lengths(vector))
+
+
+def _as_beta(problem: Problem, beta: ArrayLike) -> Array:
+    beta = jnp.asarray(beta, problem.dtype)
+    chex.assert_shape(beta, (problem.num_blocks,))
+    return beta

@@ -1,0 +1,1 @@
+"""The penalties on the parameters."""

@@ -1,0 +1,1 @@
+"""The two solvers of label sequences."""

@@ -1,0 +1,103 @@
+"""Preconditioned L-BFGS on P/lam, for maximum entropy. `optax.lbfgs` takes no preconditioner."""
+
+import dataclasses
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmc._numerics.rounding import matmul
+from jaxmc.features._dense import Dense
+from jaxmc.hessians._lbfgs import Memory
+from jaxmc.problems.chain._gradient import Evaluation, evaluate
+from jaxmc.problems.chain._problem import ChainProblem, split
+from jaxmc.problems.flat._certificate import Certificate
+from jaxmc.solvers._base import select
+from jaxmc.solvers._chain._solver import ChainSolver
+
+_MAX_ROTATED_WIDTH = 1024
+
+
+class Axes(NamedTuple):
+    """The tokens' mean squares along their principal axes, or else along each feature."""
+
+    sizes: Array
+    rotation: Array | None
+
+    @classmethod
+    def of(cls, problem: ChainProblem) -> Self:
+        features, costs = problem.features, problem.token_costs
+        shares = costs / jnp.where(costs.any(), costs.sum(), 1)
+        if not isinstance(features, Dense) or features.width > min(_MAX_ROTATED_WIDTH, len(costs)):
+            return cls(features.column_squares(shares), None)
+        sizes, rotation = jnp.linalg.eigh(features.combine(shares[:, None] * features.x))
+        return cls(jnp.maximum(sizes, 0), rotation)
+
+    def solve(self, point: Evaluation, vector: Array) -> Array:
+        """Solves with a Hessian in which features and labels are independent."""
+        emissions, transitions = split(vector)
+        if self.rotation is not None:
+            emissions = matmul(self.rotation.T, emissions)
+        emissions = _centred_solve(self.sizes[:, None] * point.label_curvature, emissions, 1)
+        if self.rotation is not None:
+            emissions = matmul(self.rotation, emissions)
+        return jnp.concatenate([emissions, _centred_solve(point.edge_curvature, transitions, None)])
+
+
+def _centred_solve(curvature: Array, vector: Array, axis: int | None) -> Array:
+    """Solves with 1 + a diagonal curvature, except that a constant along `axis` changes no loss."""
+    mean = vector.mean(axis, keepdims=True)
+    found = (vector - mean) / (1 + curvature)
+    return found - found.mean(axis, keepdims=True) + mean
+
+
+class _State(NamedTuple):
+    params: Array
+    point: Evaluation
+    move: Array
+    """The step to try next."""
+    memory: Memory
+    axes: Axes
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class QuasiNewton(ChainSolver):
+    """A step is one evaluation, whether its line search accepts it or not."""
+
+    check_every: ClassVar[int] = 100
+    default_max_steps: ClassVar[int] = 20_000
+
+    def init(self, problem: ChainProblem, params: Array, dual: Array) -> _State:
+        # The first step has length 0 and is always accepted, so the evaluation is compiled once.
+        zeros, infinity = jnp.zeros_like(params), jnp.full((), jnp.inf, params.dtype)
+        point = Evaluation(infinity, zeros[0, 0], zeros, zeros[0], split(zeros)[1])
+        return _State(params, point, zeros, Memory.empty(params), Axes.of(problem))
+
+    def step(self, problem: ChainProblem, state: _State) -> _State:
+        old, trial = state.point, state.params + state.move
+        fresh = jnp.isinf(old.value)
+        new = evaluate(problem, trial, jnp.where(fresh, jnp.inf, jnp.linalg.norm(old.gradient)))
+        start, end = (old.gradient * state.move).sum(), (new.gradient * state.move).sum()
+        # Near the optimum, values drown in rounding long before slopes do.
+        level = (new.value <= old.value + new.noise) & (end <= -0.8 * start)
+        lower = new.value < old.value + 1e-4 * start - new.noise
+        accepted = fresh | (jnp.isfinite(new.value) & ((end <= 0) | level | lower))
+
+        memory = state.memory.record(trial - state.params, new.gradient - old.gradient, accepted)
+        params, point = select(accepted, (trial, new), (state.params, old))
+        onward = -memory.solve(point.gradient, lambda vector: state.axes.solve(point, vector))
+        secant = jnp.clip(jnp.nan_to_num(start / (start - end)), 0.1, 0.5)
+        move = jnp.where(accepted, onward, secant * state.move)
+        # Rounding can spoil the memory. Then it is dropped, at the price of one idle step.
+        usable = jnp.isfinite(slope := (move * point.gradient).sum()) & (slope <= 0)
+        return _State(params, point, jnp.where(usable, move, 0), memory.kept(usable), state.axes)
+
+    def estimate(self, problem: Any, state: _State) -> Certificate:
+        value = problem.lam * state.point.value
+        guess = Certificate.estimate(problem, state.params, value, jnp.zeros_like(value))
+        return guess._replace(residual_norm=jnp.linalg.norm(state.point.gradient))
+
+    def propose(self, problem: ChainProblem, state: _State) -> tuple[Array, Array]:
+        return state.params, state.params
