@@ -10,7 +10,7 @@ import scipy.sparse
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxmc._devices import host_bytes
+from jaxmc._numerics.devices import host_bytes
 
 _ALIGNMENT = 64
 

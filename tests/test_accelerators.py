@@ -18,7 +18,7 @@ from scipy.special import softmax
 
 import jaxmc
 from jaxmc._numerics import devices
-from jaxmc.hessians import _dense
+from jaxmc.hessians import _dense, _lists
 from jaxmc.loo import _driver, _lanes, _refit
 from jaxmc.loo._journal import Journal, Start
 from jaxmc.problems import _objectives
@@ -158,7 +158,7 @@ LEAVE_ONE_OUT = {
     "kernel": (lambda: dense("sum_hinge", kernel=RBF), "_dual_screen _pivoting"),
     "sparse-lists": (lambda: lists("max_hinge", sparse=True), "_dual_screen _pivoting"),
     "maxent-lists": (lambda: lists("max_ent", np.float64), "_joint_newton _joint_newton _refit"),
-    "chain": (lambda: chain("max_ent"), "_loo"),
+    "chain": (lambda: chain("max_ent"), "_sequences"),
 }
 
 
@@ -188,7 +188,7 @@ def test_leave_one_out_lowers_with_precise_products(name, monkeypatch):
         return in_chunks
 
     for path, module in list(sys.modules.items()):
-        if path.startswith(("jaxmc.loo._", "jaxmc.chains._loo")):
+        if path.startswith(("jaxmc.loo._",)):
             for attribute, value in list(vars(module).items()):
                 if attribute in ("screen", "_screen", "make_metric", "_make_metric"):
                     monkeypatch.setattr(module, attribute, only_lowered(value))

@@ -43,7 +43,7 @@ def test_scores_and_predictions_by_hand(form):
 
 
 def test_sparse_rows_are_scored_in_blocks(monkeypatch):
-    monkeypatch.setattr("jaxmc.model._BLOCK_ENTRIES", 4)
+    monkeypatch.setattr("jaxmc.models._model._BLOCK_ENTRIES", 4)
     assert jaxmc.scores(HINGE, scipy.sparse.csr_array(X)).tolist() == SCORES
 
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from jaxmc._devices import host_bytes
+from jaxmc._numerics.devices import host_bytes
 
 V1, V2 = "5:cpu:/a\n4:memory:/job/step\n0::/\n", "0::/job/step\n"
 
