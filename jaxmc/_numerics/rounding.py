@@ -1,5 +1,6 @@
 """Floating-point products with proven error bounds; docs/certificates.md derives them."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -39,7 +40,8 @@ def power(values: Array, exponent: ArrayLike) -> Array:
 def lp_norm(values: Array, order: ArrayLike) -> Array:
     """The norm of non-negative values along the last axis, for an order from 1 to inf.
 
-    Dividing by the largest avoids overflow. The relative error is at most γ(length + 16).
+    Dividing by the largest avoids overflow. The relative error is at most
+    γ(`row_roundings(length)`).
     """
     top = jax.lax.stop_gradient(values.max(-1, keepdims=True))
     ratios = values / jnp.where(top > 0, top, 1)
@@ -47,6 +49,14 @@ def lp_norm(values: Array, order: ArrayLike) -> Array:
     ratios += jax.lax.stop_gradient(jnp.where((values == top) & (top > 0), 1 - ratios, 0))
     total = power(ratios, order).sum(-1)
     return top[..., 0] * power(total, 1 / jnp.asarray(order, values.dtype))
+
+
+def row_roundings(length: int) -> int:
+    """Those of a sum or an ℓp norm of that length, with an elementary function on either side.
+
+    The rounding of a norm's order, or of its reciprocal, is magnified by up to ln(length).
+    """
+    return length + max(16, 10 + math.ceil(5 * math.log(length)))
 
 
 def underflow(operations: int, dtype: DTypeLike) -> float:
@@ -68,7 +78,9 @@ def is_double(dtype: DTypeLike) -> bool:
 
 def gamma(operations: Array | float, dtype: DTypeLike) -> Array:
     """The relative error of that many successive roundings: at most (1 + u)^k - 1."""
-    return jnp.expm1(jnp.asarray(operations, dtype) * (float(jnp.finfo(dtype).eps) / 2))
+    unit = float(jnp.finfo(dtype).eps) / 2
+    # The raised unit makes up for the rounding of this line.
+    return jnp.expm1(jnp.asarray(operations, dtype) * (unit * (1 + 16 * unit)))
 
 
 class Product(NamedTuple):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmc._numerics.rounding import gamma, underflow
+from jaxmc._numerics.rounding import row_roundings
 from jaxmc.features._joint import Joint
 from jaxmc.problems.flat._certificate import Certificate
 from jaxmc.problems.flat._problem import Problem
@@ -46,7 +47,7 @@ def ball_around(
     lengths, errors = problem.features.bounded_lengths(move)
     distance = problem.regularizer.norm(lengths)
     slack = full.params_radius() + errors.sum()
-    slack += gamma(problem.num_classes + 16, problem.dtype) * distance
+    slack += gamma(row_roundings(problem.num_classes), problem.dtype) * distance
     slack += gamma(1, problem.dtype) * problem.num_classes**0.5 * problem.features.magnitude(move)
     return Ball(
         scores,

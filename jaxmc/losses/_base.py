@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxmc._numerics.elementary import log1p
 from jaxmc._numerics.indices import same_index
 from jaxmc._numerics.rounding import gamma
 from jaxmc.losses._simplex import project_on_simplex
@@ -79,7 +80,7 @@ def negative_entropy(dual: Array) -> Array:
     """Σ_j a_j ln a_j + (1 - σ) ln(1 - σ), with σ = Σ_j a_j."""
     total = dual.sum(-1)
     rivals = (dual * jnp.log(jnp.where(dual > 0, dual, 1))).sum(-1)
-    return rivals + (1 - total) * jnp.log1p(-jnp.where(total < 1, total, 0))
+    return rivals + (1 - total) * log1p(-jnp.where(total < 1, total, 0))
 
 
 class Loss(abc.ABC):
@@ -201,7 +202,8 @@ class Loss(abc.ABC):
         # A loss is convex and increasing, so it rises by at least as much as it can fall.
         raised = jnp.where(violations == -jnp.inf, -jnp.inf, violations + error[..., None])
         highest = self.value(raised)
-        rounding = gamma(4 * violations.shape[-1] + 32, violations.dtype) * highest
+        # The difference below has the errors of two values, and `value` has its own.
+        rounding = gamma(6 * violations.shape[-1] + 100, violations.dtype) * highest
         return highest - self.value(violations) + rounding
 
     def looks_convex(self, violations: Array, dual: Array) -> Array:

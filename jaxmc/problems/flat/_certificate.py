@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxmc._numerics.rounding import Product, gamma, is_double, underflow
 from jaxmc._numerics.serial import when
+from jaxmc._numerics.rounding import row_roundings
 from jaxmc.losses._base import pairing
 from jaxmc.problems.flat._problem import Problem, less_mean
 
@@ -265,10 +266,15 @@ def _at_maximizer(problem: Problem, violations: Array, error: Array) -> _LossTer
 def _at_dual(problem: Problem, violations: Array, error: Array, dual: Array) -> _LossTerms:
     loss, dtype, costs = problem.row_loss, problem.dtype, problem.row_costs
     dual = loss.clip(problem.on_rivals(dual))
+    if loss.smooth:
+        # Scaling a violation is a fourth rounding, which the exponential magnifies.
+        error *= 4 / 3
     raised = violations + error[:, None]
     total = dual.sum(-1)
-    terms: Array | int = problem.num_classes + (0 if loss._piecewise_linear else 16)
-    if loss._piecewise_linear and not is_double(dtype):
+    terms: Array | int = problem.num_classes
+    if not loss._piecewise_linear:
+        terms = row_roundings(problem.num_classes)
+    elif not is_double(dtype):
         # Adding a zero is exact, which matters where roundings are not negligible anyway.
         terms = ((dual > 0) | (raised > 0)).sum(-1)
 
@@ -313,7 +319,7 @@ def _imbalance(
     """`Imbalance.gap` and its part that allows for rounding. `lengths` bounds those of W; those
     of V are off by `errors` each, and by a vector of norm `error`."""
     regularizer = problem.regularizer
-    slack = gamma(problem.num_classes + 16, problem.dtype)
+    slack = gamma(row_roundings(problem.num_classes), problem.dtype)
     conjugate = regularizer.conjugate(dual_lengths**2)
     shift = _weighted_norm(errors, jnp.zeros_like(errors), 1.0) + error
 
