@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from chain_reference import make_words
+from jaxprs import equations, unmeasured
 from reference import LBFGS, RBF, make_case, make_sparse_case
 from scipy.special import softmax
 
@@ -39,13 +40,23 @@ def on_a_gpu(monkeypatch):
     monkeypatch.setattr(devices, "accelerated", lambda: True)
 
 
-def dense(loss, dtype=np.float32, width=4, **fields):
-    return make_case(loss, shape=(ROWS, width, 4), **fields).problem(dtype)
+def dense(loss, dtype=np.float32, **fields):
+    return make_case(loss, shape=(ROWS, 4, 4), **fields).problem(dtype)
+
+
+def thinned(x):
+    """A quarter of the entries. A matrix with a third would be stored as a dense one."""
+    return x * (np.random.default_rng(0).random(x.shape).argsort(1) < x.shape[1] // 4)
+
+
+def large_sparse(loss):
+    case = make_case(loss, shape=(ROWS, 128, 4), sparse=True)
+    return case.but(x=thinned(case.x)).problem(np.float32)
 
 
 def lists(loss, dtype=np.float32, sparse=False):
     x = np.random.default_rng(0).normal(size=(ROWS, 4, 4)).astype(dtype)
-    x = scipy.sparse.csr_array(x.reshape(-1, 4)) if sparse else x
+    x = scipy.sparse.csr_array(thinned(x.reshape(-1, 4))) if sparse else x
     candidates = jaxmc.Candidates(x, np.ones((ROWS, 4), bool))
     return jaxmc.make_problem(candidates, np.arange(ROWS) % 4, loss=make_case(loss).loss, C=1.0)
 
@@ -54,27 +65,42 @@ def chain(loss):
     return make_words(loss, dtype=np.float32).problem()
 
 
-def precisions(tree):
-    """That of every matrix product in some jaxprs, and in those within them."""
-    for leaf in jax.tree.leaves(tree):
-        for equation in getattr(getattr(leaf, "jaxpr", leaf), "eqns", ()):
-            if equation.primitive.name == "dot_general":
-                yield equation.params["precision"]
-            yield from precisions(list(equation.params.values()))
+def sparse_sums(jaxpr):
+    """The types in which an accelerator sums sparse products: by scattering, in its own branch."""
+    return {
+        inner.outvars[0].aval.dtype.name
+        for equation in equations(jaxpr)
+        if equation.params.get("branches_platforms")
+        for inner in equations(equation.params["branches"][-1])
+        if inner.primitive.name == "scatter-add"
+    }
 
 
-def assert_precise(function, *arguments):
-    """Returns the number of products."""
-    found = list(precisions(function.trace(*arguments).jaxpr))
-    assert set(found) <= {(jax.lax.Precision.HIGHEST,) * 2}
-    return len(found)
+def assert_precise(jaxpr):
+    """Returns the number of dense products."""
+    products = [e for e in equations(jaxpr) if e.primitive.name == "dot_general"]
+    assert {e.params["precision"] for e in products} <= {(jax.lax.Precision.HIGHEST,) * 2}
+    return len(products)
+
+
+def assert_multiplies(jaxpr, sparse, dtype):
+    """Its products are of the storage's kind, and precise. In float32, certificates sum sparse
+    ones as integers, and the bounds on those as floats."""
+    dense_products = assert_precise(jaxpr)
+    if sparse:
+        assert sparse_sums(jaxpr) == ({"float32", "int32"} if dtype == np.float32 else {"float64"})
+    else:
+        assert dense_products > 0
+        assert not sparse_sums(jaxpr)
 
 
 def lower(function, *arguments):
-    """The number of products, which must be precise, and whether there is a serial kernel."""
+    """The jaxpr, whose products must be precise, and whether there is a serial kernel."""
     function = jax.jit(function) if not hasattr(function, "trace") else function
     exported = jax.export.export(function, platforms=("cuda", "tpu"))(*arguments)
-    return assert_precise(function, *arguments), "xla_cpu_small_call" in exported.mlir_module()
+    jaxpr = function.trace(*arguments).jaxpr
+    assert_precise(jaxpr)
+    return jaxpr, "xla_cpu_small_call" in exported.mlir_module()
 
 
 def zeros_from(function, *arguments):
@@ -94,7 +120,7 @@ SOLVERS = {
     "hinge-ascent": (lambda: dense("max_hinge", norm_order=1.5), CoordinateAscent(), True),
     "maxent-ascent": (lambda: dense("max_ent"), CoordinateAscent(), False),
     "lbfgs": (lambda: dense("max_ent"), LBFGS, False),
-    "large-sparse-default": (lambda: dense("max_hinge", width=128, sparse=True), None, False),
+    "large-sparse-default": (lambda: large_sparse("max_hinge"), None, False),
     "large-kernel-default": (lambda: dense("max_hinge", kernel=RBF), None, False),
     "lists-default": (lambda: lists("max_hinge"), None, False),
     "chain-quasi-newton": (lambda: chain("max_ent"), None, False),
@@ -106,16 +132,17 @@ SOLVERS = {
 def test_solvers_lower_with_precise_products(name):
     make, solver, serial = SOLVERS[name]
     problem = make()
-    products, found = lower(lambda: jaxmc.solve(problem, solver).gap)
-    assert products > 0 or "sparse" in name
-    assert found == serial
+    jaxpr, has_kernel = lower(lambda: jaxmc.solve(problem, solver).gap)
+    assert_multiplies(jaxpr, "sparse" in name, problem.dtype)
+    assert has_kernel == serial
 
 
 def test_a_sharded_fit_lowers_with_precise_products():
     mesh = _sharded._mesh(jax.devices()[:1])
     arguments = jaxmc.solvers.Newton(), np.float32(1e-4), np.int32(9), mesh
-    products, serial = lower(_sharded._solve, _sharded._shard(dense("max_ent"), mesh), *arguments)
-    assert (products > 0, serial) == (True, False)
+    jaxpr, serial = lower(_sharded._solve, _sharded._shard(dense("max_ent"), mesh), *arguments)
+    assert_multiplies(jaxpr, False, np.float32)
+    assert not serial
 
 
 CERTIFICATES = {
@@ -134,8 +161,9 @@ CERTIFICATES = {
 def test_certificates_have_precise_products(name, dtype):
     problem = CERTIFICATES[name](dtype)
     start = _loop.starting_point(problem, None)
-    products = assert_precise(jax.jit(_objectives.certify), problem, *start)
-    assert products > 0 or "sparse" in name
+    jaxpr = jax.make_jaxpr(_objectives.certify)(problem, *start)
+    assert_multiplies(jaxpr, "sparse" in name, dtype)
+    assert not unmeasured(jaxpr)
 
 
 @pytest.mark.parametrize(
@@ -145,7 +173,9 @@ def test_gram_matrices_have_precise_products(kernel):
     def gram(x):
         return make_case("max_ent", kernel=kernel).but(x=x).problem(np.float32).features.matrix
 
-    assert lower(gram, np.ones((30, 4)))[0] > 0
+    jaxpr = lower(gram, np.ones((30, 4)))[0]
+    assert_multiplies(jaxpr, False, np.float32)
+    assert not unmeasured(jaxpr)
 
 
 class LastKernelError(Exception):
@@ -170,7 +200,9 @@ def test_leave_one_out_lowers_with_precise_products(name, monkeypatch):
 
     def only_lowered(function):
         def call(*arguments):
-            assert not lower(function, *arguments)[1]
+            jaxpr, serial = lower(function, *arguments)
+            assert not serial
+            assert not unmeasured(jaxpr)
             return zeros_from(function, *arguments)
 
         return call
@@ -178,9 +210,11 @@ def test_leave_one_out_lowers_with_precise_products(name, monkeypatch):
     def in_chunks_of(module):
         def in_chunks(kernel, rows, size, _):
             assert module == waiting.popleft()
-            products, serial = lower(kernel, np.resize(rows, size).astype(np.int32), size)
-            assert products > 0 or "sparse" in name
+            jaxpr, serial = lower(kernel, np.resize(rows, size).astype(np.int32), size)
+            assert_multiplies(jaxpr, "sparse" in name, problem.dtype)
             assert not serial
+            # The generic refit holds a whole solver, which may propose by any means.
+            assert module == "_refit" or not unmeasured(jaxpr)
             if not waiting:
                 raise LastKernelError
             return ()
