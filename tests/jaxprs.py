@@ -3,14 +3,14 @@
 import jax
 
 # JAX's inexact primitives that have no stated error. Its log1p is good only inside jaxmc's
-# function of that name and inside softplus, which are measured whole. The theorems write
+# accurate one and inside softplus, which are measured whole. The theorems write
 # softplus(x) as logaddexp(0, x).
 UNMEASURED = frozenset(
     """acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt cos cosh cumlogsumexp
     digamma erf erf_inv erfc exp2 fft igamma igammac lgamma log1p logistic polygamma
     regularized_incomplete_beta sin sinh tan tanh zeta""".split()  # noqa: SIM905
 )
-MEASURED_WHOLE = ("log1p", "softplus", "logaddexp")
+MEASURED_WHOLE = ("accurate_log1p", "softplus", "logaddexp")
 
 
 def equations(tree, skipped=()):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 # The greatest relative error, in units of the unit roundoff: a correctly rounded result has 1.
-# Each is JAX's function of that name, except for `log1p` below.
+# Each is JAX's function of that name, except that log1p is `accurate_log1p`.
 ROUNDINGS = {
     "divide": 2,  # XLA may multiply by the reciprocal.
     "sqrt": 1,
@@ -26,7 +26,7 @@ ROUNDINGS = {
 
 
 @jax.jit
-def log1p(x: Array) -> Array:
+def accurate_log1p(x: Array) -> Array:
     """ln(1 + x). XLA's own is off by up to 240 roundings near -0.414 in float64."""
     # Below -1/3, the rounding of 1 + x moves the result by less than two roundings.
     return jnp.where(x < -1 / 3, jnp.log(1 + x), jnp.log1p(x))

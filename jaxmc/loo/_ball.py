@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc._numerics.rounding import gamma, underflow
-from jaxmc._numerics.rounding import row_roundings
+from jaxmc._numerics.rounding import gamma, row_roundings, underflow
 from jaxmc.features._joint import Joint
 from jaxmc.problems.flat._certificate import Certificate
 from jaxmc.problems.flat._problem import Problem

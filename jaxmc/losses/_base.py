@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxmc._numerics.elementary import log1p
+from jaxmc._numerics.elementary import accurate_log1p
 from jaxmc._numerics.indices import same_index
 from jaxmc._numerics.rounding import gamma
 from jaxmc.losses._simplex import project_on_simplex
@@ -80,7 +80,7 @@ def negative_entropy(dual: Array) -> Array:
     """Σ_j a_j ln a_j + (1 - σ) ln(1 - σ), with σ = Σ_j a_j."""
     total = dual.sum(-1)
     rivals = (dual * jnp.log(jnp.where(dual > 0, dual, 1))).sum(-1)
-    return rivals + (1 - total) * log1p(-jnp.where(total < 1, total, 0))
+    return rivals + (1 - total) * accurate_log1p(-jnp.where(total < 1, total, 0))
 
 
 class Loss(abc.ABC):

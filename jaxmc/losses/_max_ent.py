@@ -9,9 +9,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxmc._inputs import as_scalar
+from jaxmc._numerics.elementary import accurate_log1p
 from jaxmc._numerics.pytree import register_variant
 from jaxmc._numerics.rounding import gamma, underflow
-from jaxmc._numerics.elementary import log1p
 from jaxmc.losses._base import Curvature, Loss, negative_entropy
 from jaxmc.losses._simplex import lower_to_one
 
@@ -43,7 +43,7 @@ class MaxEnt(Loss):
         """ln(1 + Σ_j exp(τ v_j))/τ."""
         terms, top = self._exponentials(violations)
         top = top[..., 0]
-        return top + log1p(jnp.expm1(-top * self.scale) + terms.sum(-1)) / self.scale
+        return top + accurate_log1p(jnp.expm1(-top * self.scale) + terms.sum(-1)) / self.scale
 
     def maximizer(self, violations: Array) -> Array:
         """a_j = exp(τ(v_j - L))."""

@@ -10,8 +10,8 @@ import scipy.sparse
 
 from jaxmc._dispatch import generic
 from jaxmc._inputs import as_floats, as_numbers, is_traced, require, require_memory
+from jaxmc._numerics.elementary import accurate_log1p
 from jaxmc._numerics.rounding import matmul
-from jaxmc._numerics.elementary import log1p
 from jaxmc.features._candidates import Candidates, as_lists
 from jaxmc.features._gram import Gram
 from jaxmc.losses import Loss, MaxEnt
@@ -216,7 +216,9 @@ def probabilities(model: Model, x: Any, mask: Any = None) -> jax.Array:
     best = jnp.arange(logits.shape[-1]) == jnp.argmax(log_pi, axis=-1, keepdims=True)
     log_others = jnp.maximum(jnp.where(best, -jnp.inf, log_pi), jnp.finfo(log_pi.dtype).min)
     log_rest = jnp.where(
-        best, jax.nn.logsumexp(log_others, axis=-1, keepdims=True), log1p(-jnp.exp(log_others))
+        best,
+        jax.nn.logsumexp(log_others, axis=-1, keepdims=True),
+        accurate_log1p(-jnp.exp(log_others)),
     )
     return jax.nn.softmax(log_pi + jnp.logaddexp(log_rest, log_pi - loss.scale * loss.margin))
 

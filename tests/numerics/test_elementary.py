@@ -11,9 +11,9 @@ from jaxprs import unmeasured
 from reference import FURTHER, LOSSES, make_case
 
 import jaxmc
-from jaxmc import _objectives, _rounding
-from jaxmc._numerics import elementary
+from jaxmc._numerics import elementary, rounding
 from jaxmc.loo import _result
+from jaxmc.problems import _objectives
 
 POINTS = 100_000
 WIDE = np.longdouble
@@ -76,7 +76,7 @@ FUNCTIONS = {
     "expm1": (jnp.expm1, np.expm1, Arguments.exponents),
     "log": (jnp.log, np.log, Arguments.positive),
     "log2": (jnp.log2, np.log2, Arguments.positive),
-    "log1p": (elementary.log1p, np.log1p, Arguments.above_minus_one),
+    "log1p": (elementary.accurate_log1p, np.log1p, Arguments.above_minus_one),
     "softplus": (jax.nn.softplus, lambda x: np.logaddexp(0, x), Arguments.exponents),
 }
 
@@ -140,7 +140,7 @@ def test_what_is_counted_rather_than_stated(dtype, long_doubles):
 
     @jax.jit
     def compiled(x, scales, counts, halves):
-        gammas = _rounding.gamma(counts, dtype)
+        gammas = rounding.gamma(counts, dtype)
         return x / scales, x / scales[0], x**3, x**100, gammas, jax.lax.lgamma(halves)
 
     each, all_by_one, cubes, high, gammas, logs = compiled(x, scales, counts, halves)
@@ -163,25 +163,25 @@ def test_norms_are_within_their_count_of_roundings(dtype, long_doubles):
     values = (rng.random((2000, 50)) ** rng.choice([0.01, 1, 30], (2000, 1))).astype(dtype)
     for order in dtype([1, 1.01, 1.5, 3, 101]):
         exact = (values.astype(WIDE) ** order).sum(1) ** (1 / WIDE(order))
-        norms = jax.jit(_rounding.lp_norm)(values, order)
-        assert roundings(norms, exact) <= _rounding.row_roundings(50)
+        norms = jax.jit(rounding.lp_norm)(values, order)
+        assert roundings(norms, exact) <= rounding.row_roundings(50)
 
 
 def test_log1p_keeps_its_ends_and_derivatives():
     x = np.array([-0.9, -0.414, -1 / 3, -1e-30, 0, 2])
-    slope = jax.grad(elementary.log1p)
+    slope = jax.grad(elementary.accurate_log1p)
     first, second = jax.jit(jax.vmap(lambda x: (slope(x), jax.grad(slope)(x))))(x)
     np.testing.assert_allclose([first, second], [1 / (1 + x), -1 / (1 + x) ** 2], rtol=1e-14)
-    ends = elementary.log1p(np.array([-2, -1, 0, np.inf]))
+    ends = elementary.accurate_log1p(np.array([-2, -1, 0, np.inf]))
     np.testing.assert_array_equal(ends, [np.nan, -np.inf, 0, np.inf])
 
 
 def test_an_unmeasured_function_is_noticed():
     def program(x):
-        return jax.lax.cond(x > 0, jnp.log1p, jax.jit(jnp.tanh), elementary.log1p(x))
+        return jax.lax.cond(x > 0, jnp.log1p, jax.jit(jnp.tanh), elementary.accurate_log1p(x))
 
     assert unmeasured(jax.make_jaxpr(program)(1.0)) == {"log1p", "tanh"}
-    assert not unmeasured(jax.make_jaxpr(elementary.log1p)(1.0))
+    assert not unmeasured(jax.make_jaxpr(elementary.accurate_log1p)(1.0))
 
 
 @pytest.mark.parametrize("loss", [*LOSSES, *FURTHER, "composite"])

@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmc._numerics.rounding import Product, gamma, is_double, underflow
+from jaxmc._numerics.rounding import Product, gamma, is_double, row_roundings, underflow
 from jaxmc._numerics.serial import when
-from jaxmc._numerics.rounding import row_roundings
 from jaxmc.losses._base import pairing
 from jaxmc.problems.flat._problem import Problem, less_mean
 
