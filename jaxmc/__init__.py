@@ -19,17 +19,10 @@ from jaxmc.losses import (
     SumHinge,
 )
 from jaxmc.models._model import make_model, predict, probabilities, scores
+from jaxmc.problems import FlatProblem as Problem
 from jaxmc.problems._make_problem import make_problem
-from jaxmc.problems._objectives import (
-    dual_objective,
-    duality_gap,
-    optimal_beta,
-    partial_dual_objective,
-    primal_objective,
-    project_dual,
-    representer,
-)
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems._objectives import dual_objective, duality_gap, primal_objective, project_dual
+from jaxmc.problems.flat._beta_form import optimal_beta, partial_dual_objective, representer
 from jaxmc.solvers import Solution, Status
 from jaxmc.solvers._solve import solve
 

@@ -10,7 +10,7 @@ MOVED = {
     "jaxmc.chains._loo": "jaxmc.loo._sequences",
     "jaxmc.chains._model": "jaxmc.models._chain",
     "jaxmc.model": "jaxmc.models._model",
-    "jaxmc.problem": "jaxmc.problems.flat._problem",
+    "jaxmc.problem": "jaxmc",
 }
 
 

@@ -12,16 +12,14 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxmc import _inputs
 from jaxmc._numerics import rounding
-from jaxmc._numerics.pytree import register_variant
 from jaxmc._numerics.rounding import matmul
+from jaxmc._part import Part
 
 __all__ = ["RBF", "Kernel", "Linear", "Polynomial", "Precomputed", "WithIntercept"]
 
 
-class Kernel(abc.ABC):
+class Kernel(Part):
     """A positive semidefinite function of two rows."""
-
-    name: ClassVar[str]
 
     def __call__(self, x: ArrayLike, z: ArrayLike) -> Array:
         """K(x, z) for two rows."""
@@ -39,11 +37,6 @@ class Kernel(abc.ABC):
     def diagonal(self, x: Array) -> Array:
         return jax.vmap(self)(x, x)
 
-    def checked(self, dtype: DTypeLike) -> Self:
-        """This kernel with its parameters validated and cast."""
-        del dtype
-        return self
-
     @property
     def base(self) -> "Kernel":
         """The kernel without any intercept."""
@@ -54,7 +47,6 @@ def _each_row(error: Array, z: Array) -> Array:
     return jnp.full(len(z), error, z.dtype)
 
 
-@register_variant
 @dataclasses.dataclass(frozen=True)
 class Linear(Kernel):
     """x·z: the linear model, written in the rows' coefficients."""
@@ -68,7 +60,6 @@ class Linear(Kernel):
         return _each_row(rounding.gamma(z.shape[1], z.dtype) / 2, z)
 
 
-@register_variant
 @dataclasses.dataclass(frozen=True)
 class RBF(Kernel):
     """exp(-gamma·‖x - z‖²).
@@ -93,11 +84,10 @@ class RBF(Kernel):
         flushed = rounding.underflow(8 * z.shape[1], z.dtype) * self.gamma
         return rounding.gamma(2 * z.shape[1] + 16, z.dtype) * (exponents + 0.25) + flushed
 
-    def checked(self, dtype: DTypeLike) -> Self:
+    def validated(self, dtype: DTypeLike) -> Self:
         return type(self)(jnp.asarray(_inputs.as_scalar(self.gamma, "the kernel's gamma", dtype)))
 
 
-@register_variant
 @dataclasses.dataclass(frozen=True)
 class Polynomial(Kernel):
     """(gamma·x·z + coef0)^degree, for a whole degree and coef0 >= 0."""
@@ -116,7 +106,7 @@ class Polynomial(Kernel):
     def errors(self, z: Array) -> Array:
         return _each_row(rounding.gamma(self.degree * (z.shape[1] + 6), z.dtype) / 2, z)
 
-    def checked(self, dtype: DTypeLike) -> Self:
+    def validated(self, dtype: DTypeLike) -> Self:
         degree = _inputs.as_scalar(self.degree, "the kernel's degree", float)
         if _inputs.is_traced(degree) or degree % 1 or degree > 1000:
             raise ValueError(
@@ -129,7 +119,6 @@ class Polynomial(Kernel):
         return type(self)(int(degree), jnp.asarray(gamma), jnp.asarray(coef0))
 
 
-@register_variant
 @dataclasses.dataclass(frozen=True)
 class Precomputed(Kernel):
     """Each row of `x` holds the kernel's values against all training rows, in their order."""
@@ -146,7 +135,6 @@ class Precomputed(Kernel):
         return jnp.zeros(len(z), z.dtype)
 
 
-@register_variant
 @dataclasses.dataclass(frozen=True)
 class WithIntercept(Kernel):
     """K + 1, which adds a constant feature of 1 to those of a kernel or a function."""
@@ -164,7 +152,7 @@ class WithIntercept(Kernel):
     def errors(self, z: Array) -> Array:
         return self.kernel.errors(z) + rounding.gamma(0.65, z.dtype)
 
-    def checked(self, dtype: DTypeLike) -> Self:
+    def validated(self, dtype: DTypeLike) -> Self:
         return type(self)(_as_kernel(self.kernel, dtype))
 
     @property
@@ -172,21 +160,13 @@ class WithIntercept(Kernel):
         return self.kernel.base
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class _Function(Kernel):
     """A user's function. Its rounding is assumed to be that of a sum over the features."""
 
     function: Callable[[Array, Array], ArrayLike]
 
     name: ClassVar[str] = "function"
-
-    # By identity, since a callable object need not be hashable.
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Function) and other.function is self.function
-
-    def __hash__(self) -> int:
-        return id(self.function)
 
     def matrix(self, x: Array, z: Array) -> Array:
         with jax.default_matmul_precision("highest"):
@@ -202,7 +182,7 @@ class _Function(Kernel):
 def _as_kernel(kernel: object, dtype: DTypeLike) -> Kernel:
     """A validated kernel, from one of these objects or a function of two rows."""
     if isinstance(kernel, Kernel):
-        return kernel.checked(dtype)
+        return kernel.validated(dtype)
     if isinstance(kernel, type) or not callable(kernel):
         raise ValueError(
             "kernel must be an object such as jaxmc.kernels.RBF(0.1), or a function of two rows, "

@@ -22,7 +22,6 @@ from jaxmc._numerics import devices
 from jaxmc.hessians import _dense, _lists
 from jaxmc.loo import _driver, _lanes, _refit
 from jaxmc.loo._journal import Journal, Start
-from jaxmc.problems import _objectives
 from jaxmc.solvers import Alternating, CoordinateAscent, _loop, _sharded
 
 # Enough for every stage of leave-one-out. No other test has this many, so none shares a trace.
@@ -161,7 +160,7 @@ CERTIFICATES = {
 def test_certificates_have_precise_products(name, dtype):
     problem = CERTIFICATES[name](dtype)
     start = _loop.starting_point(problem, None)
-    jaxpr = jax.make_jaxpr(_objectives.certify)(problem, *start)
+    jaxpr = jax.make_jaxpr(type(problem).certify)(problem, *start)
     assert_multiplies(jaxpr, "sparse" in name, dtype)
     assert not unmeasured(jaxpr)
 
@@ -229,7 +228,7 @@ def test_leave_one_out_lowers_with_precise_products(name, monkeypatch):
                 elif attribute == "in_chunks":
                     monkeypatch.setattr(module, attribute, in_chunks_of(path.split(".")[-1]))
 
-    full = zeros_from(_objectives.certify, problem, *_loop.starting_point(problem, None))
+    full = zeros_from(type(problem).certify, problem, *_loop.starting_point(problem, None))
     method, steps = _refit.resolve(problem, None, None)
     start = Start(
         SimpleNamespace(gap=0), full, method, np.array(np.inf, problem.dtype), steps, True

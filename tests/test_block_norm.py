@@ -7,7 +7,6 @@ import pytest
 from reference import ADAM, LBFGS, exact, make_case, mixed_norm
 
 import jaxmc
-from jaxmc.problems.flat._certificate import certify
 from jaxmc.solvers import Alternating, DualAscent
 
 ORDERS = (1.0, 1.01, 1.25, 1.5)
@@ -144,7 +143,7 @@ def test_zero_blocks_have_finite_gradients(dtype):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_the_ball_holds_the_solution(dtype):
-    rng, check = np.random.default_rng(0), jax.jit(certify)
+    rng, check = np.random.default_rng(0), jax.jit(jaxmc.Problem.certify)
     for order, C in [(1.0, 1.0), (1.01, 0.01), (1.1, 100.0), (1.5, 1.0)]:
         case = block_case(order, C)
         solution = jaxmc.solve(case.problem(), tol=0.0)

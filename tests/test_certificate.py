@@ -7,7 +7,6 @@ from reference import ACCURACY, LOSSES, MAIN, cvxpy_dual, exact, make_case
 
 import jaxmc
 from jaxmc.features._dense import Dense
-from jaxmc.problems.flat._certificate import certify
 
 each_dtype = pytest.mark.parametrize(
     "dtype", [pytest.param(np.float32, marks=pytest.mark.rounding), np.float64]
@@ -93,7 +92,7 @@ def test_the_ball_holds_the_solution(loss, dtype):
             pair = jax.device_get((solution.params, solution.dual))
         for size in (1, 1e-2, 1e-4, 1e-6, 0):
             params, dual = ((a + size * rng.normal(size=a.shape)).astype(dtype) for a in pair)
-            found = jax.jit(certify)(problem, params, dual)
+            found = jax.jit(jaxmc.Problem.certify)(problem, params, dual)
             assert np.linalg.norm(found.center - optimum) <= found.radius() + ACCURACY
             assert case.primal(params) - case.primal(optimum) <= found.gap(problem)
 
@@ -111,7 +110,7 @@ def test_the_allowance_covers_rounding(loss, dtype, shift):
         dual /= np.maximum(dual.sum(1, keepdims=True), 1)
     assert case.gap(params, dual) <= solution.gap
 
-    found = jax.jit(certify)(case.problem(dtype), solution.params, solution.dual)
+    found = jax.jit(jaxmc.Problem.certify)(case.problem(dtype), solution.params, solution.dual)
     if case.loss.smooth:
         scores = case.x @ params
         dual = np.exp(case.loss.scale * (case.violations(scores) - case.losses(scores)[:, None]))

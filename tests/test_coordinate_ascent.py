@@ -18,7 +18,6 @@ from jaxmc import Status
 from jaxmc.loo import _driver
 from jaxmc.loo._ball import certified_ball
 from jaxmc.loo._stages import _pivoting, _shared_ascent
-from jaxmc.problems.flat._certificate import certify
 from jaxmc.solvers import CoordinateAscent, Newton, _default
 
 SOLVER = CoordinateAscent()
@@ -175,7 +174,7 @@ def test_lanes_of_sparse_refits_need_no_further_steps(loss, monkeypatch):
         _shared_ascent,
         "final_ball",
         lambda problem, _, full, params, dual, row, *__: (
-            certified_ball(problem, full, row, certify(problem.without(row), params, dual)),
+            certified_ball(problem, full, row, problem.without(row).certify(params, dual)),
         ),
     )
     case = make_sparse_case(loss)

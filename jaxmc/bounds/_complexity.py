@@ -16,13 +16,13 @@ from jaxmc import _inputs
 from jaxmc.bounds import _sample
 from jaxmc.bounds._bound import Bound
 from jaxmc.bounds._conditions import namespace, or_infinite
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 
 _TRIED_ORDERS = 512
 
 
 def gaussian_complexity(
-    problem: Problem,
+    problem: FlatProblem,
     key: Array,
     *,
     radius: ArrayLike = 1.0,

@@ -13,8 +13,8 @@ from jaxmc import _inputs
 from jaxmc._dispatch import generic
 from jaxmc.bounds._conditions import need, on_host, or_infinite
 from jaxmc.loo import LeaveOneOut
-from jaxmc.problems.flat._certificate import bounded_violations, certify
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
+from jaxmc.problems.flat._certificate import bounded_violations
 from jaxmc.solvers import Solution, Status
 from jaxmc.solvers._loop import starting_point
 
@@ -47,7 +47,7 @@ class Facts(NamedTuple):
 class Fit:
     """The arguments of a theorem. What several theorems read from them is computed once."""
 
-    problem: Problem
+    problem: FlatProblem
     solution: Solution
     loo: LeaveOneOut | None
 
@@ -84,9 +84,9 @@ class Fit:
 
 @generic
 @jax.jit
-def read_facts(problem: Problem, params: Array, dual: Array, status: Array) -> Facts:
+def read_facts(problem: FlatProblem, params: Array, dual: Array, status: Array) -> Facts:
     """The solution may be that of another lam or other weights, so it is certified afresh."""
-    found = certify(problem, params, dual)
+    found = problem.certify(params, dual)
     features, regularizer, weights = problem.features, problem.regularizer, problem.weights
     modulus, reach, total = regularizer.modulus, problem.reach, weights.sum()
     kappa = (problem.row_costs * reach**2).max() / modulus
@@ -123,7 +123,7 @@ def read_facts(problem: Problem, params: Array, dual: Array, status: Array) -> F
 
 @generic
 @jax.jit
-def held_out_means(problem: Problem, loo: LeaveOneOut) -> dict[str, tuple[Array, ...]]:
+def held_out_means(problem: FlatProblem, loo: LeaveOneOut) -> dict[str, tuple[Array, ...]]:
     """The estimate, and the least and greatest possible value, of the means of H and of L."""
     order = jnp.argsort(loo.rows)
     worst = problem.violations(loo.scores[order]).max(-1)
@@ -142,6 +142,6 @@ def weighted_means(problem: Any, values: Array, error: Array) -> tuple[Array, ..
 
 
 @generic
-def least_margin(problem: Problem, margin: Any) -> Any:
+def least_margin(problem: FlatProblem, margin: Any) -> Any:
     """The least that maximum entropy requires of any rival, or None if costs leave that open."""
     return margin if problem.cost is None else None

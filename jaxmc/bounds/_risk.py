@@ -20,7 +20,7 @@ from jaxmc.bounds._bound import Bound
 from jaxmc.bounds._conditions import NotApplicableError, namespace, on_host, or_infinite
 from jaxmc.bounds._sample import Sample
 from jaxmc.bounds._union import Union, make_union
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 from jaxmc.solvers import Solution, Status
 from jaxmc.solvers._loop import starting_point
 
@@ -74,14 +74,16 @@ def _by_formula(
     return _theorem_5(sample, union, source, slope, 1.0)
 
 
-def _read(problem: Problem, solution: Solution, key: Array | None = None, draws: int = 1) -> Sample:
+def _read(
+    problem: FlatProblem, solution: Solution, key: Array | None = None, draws: int = 1
+) -> Sample:
     sample = _sample.read(problem, starting_point(problem, solution)[0], key, draws)
     convex = on_host(solution.status) != int(Status.NOT_CONVEX)
     return sample._replace(norm=or_infinite(sample.norm, convex))
 
 
 def risk_by_gaussian_complexity(
-    problem: Problem,
+    problem: FlatProblem,
     solution: Solution,
     key: Array,
     *,
@@ -116,7 +118,7 @@ def risk_by_gaussian_complexity(
 
 
 def risk_by_strong_convexity(
-    problem: Problem,
+    problem: FlatProblem,
     solution: Solution,
     *,
     delta: ArrayLike = 0.05,
@@ -134,7 +136,7 @@ def risk_by_strong_convexity(
 
 
 def risk_by_block_norm(
-    problem: Problem,
+    problem: FlatProblem,
     solution: Solution,
     *,
     form: str = "direct",
@@ -155,7 +157,12 @@ def risk_by_block_norm(
 
 
 def applicable_risk(
-    problem: Problem, solution: Solution, key: Array, *, delta: ArrayLike = 0.05, draws: int = 64
+    problem: FlatProblem,
+    solution: Solution,
+    key: Array,
+    *,
+    delta: ArrayLike = 0.05,
+    draws: int = 64,
 ) -> dict[str, Bound]:
     """Each risk bound whose conditions hold, at the default radii, under its function's name.
 

@@ -16,7 +16,7 @@ from jaxmc.bounds._conditions import need, on_host
 from jaxmc.features._base import Features
 from jaxmc.features._sparse import Sparse
 from jaxmc.losses._base import among_rivals, relative_scores
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 from jaxmc.regularizers._block_norm import BlockNorm
 
 # Gaussian vectors are drawn this many numbers at a time. A Gram matrix that is not stored is
@@ -56,7 +56,7 @@ class Sample(NamedTuple):
 
 
 @generic
-def read(problem: Problem, params: Any, key: Array | None = None, draws: int = 1) -> Sample:
+def read(problem: FlatProblem, params: Any, key: Array | None = None, draws: int = 1) -> Sample:
     """The sample, with `draws` draws if there is a key."""
     most = 2**30 // problem.num_classes  # Each vector's index must fit 32 bits.
     if not _inputs.is_integer(draws) or not 1 <= draws <= most:

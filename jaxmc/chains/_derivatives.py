@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.sparse.linalg import cg
 
+from jaxmc.problems._objectives import primal_objective
 from jaxmc.problems.chain._gradient import evaluate
-from jaxmc.problems.chain._objectives import primal_objective
 from jaxmc.solvers._chain._quasi_newton import Axes
 
 _MAX_STEPS = 10_000

@@ -5,19 +5,17 @@ from jaxmc.bounds import _chain_facts
 from jaxmc.bounds import _facts as facts
 from jaxmc.bounds import _sample as sample
 from jaxmc.bounds._conditions import NotApplicableError
-from jaxmc.chains import _derivatives, _solving
+from jaxmc.chains import _derivatives
 from jaxmc.loo import _driver, _refit, _sequences
 from jaxmc.models import _chain, _model
 from jaxmc.models._chain import ChainModel
+from jaxmc.problems import ChainProblem
 from jaxmc.problems import _make_problem as ordinary
-from jaxmc.problems import _objectives as objectives
-from jaxmc.problems.chain import _certificate, _make_problem, _objectives
+from jaxmc.problems.chain import _make_problem
 from jaxmc.problems.chain._chain import Chain
-from jaxmc.problems.chain._problem import ChainProblem
-from jaxmc.solvers import _implicit, _loop, _primal
+from jaxmc.solvers import _implicit
 
 _NO_BLOCKS = "one weight vector scores all labellings of a sequence, so there are no class blocks"
-_no_beta = refusal(f"label sequences have no β form: {_NO_BLOCKS} to weight")
 _PREDICTION = {
     _model.scores: _chain.scores,
     _model.predict: _chain.predict,
@@ -29,24 +27,8 @@ extend(ChainModel, _PREDICTION)
 extend(
     ChainProblem,
     {
-        objectives.certify: _certificate.certify,
-        objectives.primal_objective: _objectives.primal_objective,
-        objectives.dual_objective: _objectives.dual_objective,
-        objectives.duality_gap: _objectives.duality_gap,
-        objectives.project_dual: refusal(
-            "the dual of label sequences has no projection: it is a distribution over all "
-            "labellings, which is stored by its parameters or by a few of its edges"
-        ),
-        objectives.optimal_beta: _no_beta,
-        objectives.partial_dual_objective: _no_beta,
-        objectives.representer: _no_beta,
-        _loop.resolve: _solving.resolve,
-        _loop.starting_point: _solving.starting_point,
-        _loop.feasible: _solving.feasible,
-        _primal.companion: _solving.default_solver,
         _implicit.changes: _derivatives.changes,
         _model.make_model: _chain.make_model,
-        _refit.resolve: _solving.resolve,
         _refit.removed_solution: _sequences.removed_solution,
         _driver.finish: _sequences.finish,
         facts.read_facts: _chain_facts.read_facts,

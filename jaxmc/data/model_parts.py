@@ -43,7 +43,7 @@ def describe_kernel(kernel: kernels.Kernel) -> dict[str, Any]:
     if type(kernel) is kernels.WithIntercept:
         parameters = {"kernel": describe_kernel(kernel.kernel)}
     elif kernels._BY_NAME.get(getattr(kernel, "name", "")) is type(kernel):
-        kernel.checked(np.float64)
+        kernel.validated(np.float64)
         parameters = {key: np.asarray(value).item() for key, value in vars(kernel).items()}
     else:
         raise ValueError(
@@ -65,5 +65,5 @@ def build_kernel(record: dict[str, Any]) -> kernels.Kernel:
     for key in vars(kernel):
         if type(parameters[key]) not in ((int,) if key == "degree" else (int, float)):
             raise ValueError(f"the kernel's {key} is {parameters[key]!r}.")
-    kernel.checked(np.float64)
+    kernel.validated(np.float64)
     return kernel

@@ -15,14 +15,14 @@ from jaxmc.features._sharded import Sharded, storage
 from jaxmc.hessians._dense import cholesky, curved_first, dense, factor_solve, plus_identity
 from jaxmc.hessians._quadratic import Quadratic
 from jaxmc.losses._base import Curvature
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 
 _MAX_PRECONDITIONER = 1024
 _MAX_STEPS = 500
 
 
 def solve_iteratively(
-    problem: Problem,
+    problem: FlatProblem,
     quadratic: Quadratic,
     curvature: Curvature,
     gain: Array,
@@ -50,7 +50,7 @@ def solve_iteratively(
 
 
 def hessian_times(
-    problem: Problem, quadratic: Quadratic, curvature: Curvature, gain: Array, vector: Array
+    problem: FlatProblem, quadratic: Quadratic, curvature: Curvature, gain: Array, vector: Array
 ) -> Array:
     """The product with the same Hessian."""
     change = curvature.apply(problem.violation_change(vector))
@@ -66,7 +66,7 @@ class _State(NamedTuple):
 
 
 def _solve(
-    problem: Problem,
+    problem: FlatProblem,
     quadratic: Quadratic,
     curvature: Curvature,
     gain: Array,
@@ -107,13 +107,13 @@ def _solve(
     return jax.lax.while_loop(unsolved, step, start).solution
 
 
-def uses_moments(problem: Problem) -> bool:
+def uses_moments(problem: FlatProblem) -> bool:
     """Whether the preconditioner undoes the correlations of the features."""
     narrow = problem.features.width <= min(_MAX_PRECONDITIONER, problem.num_rows)
     return problem.loss.smooth and narrow and isinstance(storage(problem.features), Dense)
 
 
-def mean_moments(problem: Problem, curvature: Curvature) -> Array:
+def mean_moments(problem: FlatProblem, curvature: Curvature) -> Array:
     """The mean of φ(x_i)φ(x_i)ᵀ, with each row weighted by its curvature."""
     weights = problem.row_costs * curvature.trace()
     shares = weights / jnp.maximum(weights.sum(), jnp.finfo(problem.dtype).tiny)
@@ -127,7 +127,7 @@ def _moments(features: Dense, shares: Array) -> Array:
 
 
 def _preconditioner(
-    problem: Problem, beta: Array, curvature: Curvature, costs: Array, moments: Array | None
+    problem: FlatProblem, beta: Array, curvature: Curvature, costs: Array, moments: Array | None
 ) -> Callable[[Array], Array]:
     """Spreads each row's curvature evenly over the classes, which undoes the scales of the
     features. Undoing their correlations too pays only where all rows are curved."""

@@ -17,36 +17,36 @@ from jaxmc.features._dense import Dense, triangle_index
 from jaxmc.features._sharded import Sharded, storage
 from jaxmc.hessians._quadratic import Quadratic
 from jaxmc.losses._base import Curvature, is_label
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 
 _CHUNK_ENTRIES = 2**20
 _MAX_STEP_ENTRIES = 2**26
 
 
-def can_store(problem: Problem) -> bool:
+def can_store(problem: FlatProblem) -> bool:
     """Whether the Hessian is small enough to build and factorise many times."""
     width, classes = problem.features.width, problem.num_classes
     small = classes <= 128 and width * classes <= 3072
     return small and isinstance(storage(problem.features), Dense)
 
 
-def dense(problem: Problem) -> Dense:
+def dense(problem: FlatProblem) -> Dense:
     """The features of a problem that is known to have dense ones."""
     assert isinstance(problem.features, Dense)
     return problem.features
 
 
-def chunk_rows(problem: Problem) -> int:
+def chunk_rows(problem: FlatProblem) -> int:
     """The rows whose products of pairs of features and of classes may be held at once."""
     return min(problem.num_rows, int(np.clip(_CHUNK_ENTRIES // _row_entries(problem), 32, 256)))
 
 
-def _row_entries(problem: Problem) -> int:
+def _row_entries(problem: FlatProblem) -> int:
     width, classes = problem.params_shape
     return classes**2 // 2 + width * min(width, max(classes**2, 128)) // 2
 
 
-def chunks_at_once(problem: Problem, size: int, row_entries: int) -> int:
+def chunks_at_once(problem: FlatProblem, size: int, row_entries: int) -> int:
     """The chunks of `size` rows in one step of a sum. An accelerator takes as many as fit in the
     room of a few duals, which is what callers that run many lanes allow for."""
     if not devices.accelerated():
@@ -56,8 +56,8 @@ def chunks_at_once(problem: Problem, size: int, row_entries: int) -> int:
 
 
 def over_shards(
-    function: Callable[[Problem, Curvature, Array], Array],
-    problem: Problem,
+    function: Callable[[FlatProblem, Curvature, Array], Array],
+    problem: FlatProblem,
     curvature: Curvature,
     weights: Array,
 ) -> Array:
@@ -67,14 +67,14 @@ def over_shards(
 
     def local(part: Features, by_row: tuple, whole: tuple) -> Array:
         (labels, mask, cost, curvature, weights), (lam, loss) = by_row, whole
-        own = Problem(part, labels, weights, lam, loss, mask, cost, problem.num_classes)
+        own = FlatProblem(part, labels, weights, lam, loss, mask, cost, problem.num_classes)
         return function(own, curvature, weights)
 
     by_row = problem.labels, problem.mask, problem.cost, curvature, weights
     return problem.features.total(local, (by_row,), ((problem.lam, problem.loss),))
 
 
-def edge_weights(problem: Problem, curvature: Curvature) -> Array:
+def edge_weights(problem: FlatProblem, curvature: Curvature) -> Array:
     """The weight of each pair of classes j < l in each row, as (pairs, n)."""
     first, second = np.triu_indices(problem.num_classes, 1)
     star, clique = curvature.star.T, curvature.clique.T
@@ -99,7 +99,7 @@ def curved_first(curvature: Curvature, weights: Array) -> tuple[Array, Array]:
     return jnp.argsort(~curved), curved.sum()
 
 
-def data_hessian(problem: Problem, curvature: Curvature, weights: Array) -> Array:
+def data_hessian(problem: FlatProblem, curvature: Curvature, weights: Array) -> Array:
     """Σ_i weights_i φ(x_i)φ(x_i)ᵀ ⊗ S_i, at a cost that follows the rows with any curvature."""
     size = chunk_rows(problem)
     size *= chunks_at_once(problem, size, _row_entries(problem))
@@ -136,7 +136,7 @@ def plus_identity(matrix: Array) -> Array:
 
 
 def solve_directly(
-    problem: Problem, quadratic: Quadratic, curvature: Curvature, gain: Array, vector: Array
+    problem: FlatProblem, quadratic: Quadratic, curvature: Curvature, gain: Array, vector: Array
 ) -> Array:
     """Solves with the Hessian at w = gain·C·s by Cholesky's method."""
     hessian = over_shards(data_hessian, problem, curvature, gain * problem.row_costs)

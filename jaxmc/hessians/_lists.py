@@ -18,13 +18,13 @@ from jaxmc.hessians._dense import (
     plus_identity,
 )
 from jaxmc.losses._base import Curvature
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 
 _MAX_DENSE_WIDTH, _MAX_SPARSE_WIDTH = 512, 128
 _CHUNK_ENTRIES = 2**18
 
 
-def can_store(problem: Problem) -> bool:
+def can_store(problem: FlatProblem) -> bool:
     """Whether these are lists whose Hessian is small enough to build many times."""
     features = storage(problem.features)
     if not isinstance(features, Joint):
@@ -33,13 +33,13 @@ def can_store(problem: Problem) -> bool:
     return features.width <= (_MAX_DENSE_WIDTH if dense else _MAX_SPARSE_WIDTH)
 
 
-def chunk_rows(problem: Problem) -> int:
+def chunk_rows(problem: FlatProblem) -> int:
     """The lists whose features may be held densely at once."""
     entries = problem.num_classes * problem.features.width
     return min(problem.num_rows, int(np.clip(_CHUNK_ENTRIES // entries, 1, 512)))
 
 
-def differences(problem: Problem) -> Array:
+def differences(problem: FlatProblem) -> Array:
     """The (n, k, d) differences φ_ij - φ_iy, and zeros at the padding."""
     assert isinstance(problem.features, Joint)
     assert problem.mask is not None
@@ -57,7 +57,7 @@ def moments(differences: Array, curvature: Curvature, weights: Array) -> Array:
     return matmul(shares.ravel() * rows.T, rows)
 
 
-def data_hessian(problem: Problem, curvature: Curvature, weights: Array) -> Array:
+def data_hessian(problem: FlatProblem, curvature: Curvature, weights: Array) -> Array:
     """The sum over all lists, at a cost that follows those with any curvature."""
     size, width = chunk_rows(problem), problem.features.width
     group = chunks_at_once(problem, size, 2 * problem.num_classes * width)
@@ -82,7 +82,7 @@ def data_hessian(problem: Problem, curvature: Curvature, weights: Array) -> Arra
     return jax.lax.fori_loop(0, -(-count // (size * group)), add, zeros)
 
 
-def solve_directly(problem: Problem, curvature: Curvature, gain: Array, vector: Array) -> Array:
+def solve_directly(problem: FlatProblem, curvature: Curvature, gain: Array, vector: Array) -> Array:
     """Solves with the Hessian at w = gain·C·s by Cholesky's method."""
     hessian = over_shards(data_hessian, problem, curvature, gain * problem.row_costs)
     return factor_solve(cholesky(plus_identity(hessian)), vector)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmc._numerics.rounding import root
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 
 _MAX_THETA = 0.999
 
@@ -32,7 +32,7 @@ class Quadratic(NamedTuple):
     """√(2 - p)·‖∇R_j‖/N."""
 
     @classmethod
-    def at(cls, problem: Problem, vector: Array, dual_vector: Array) -> Self:
+    def at(cls, problem: FlatProblem, vector: Array, dual_vector: Array) -> Self:
         """At W, with the V(a) that the losses answer it with."""
         regularizer, lengths = problem.regularizer, problem.block_lengths(vector)
         beta = regularizer.beta(lengths)
@@ -47,7 +47,7 @@ class Quadratic(NamedTuple):
         return cls(beta, vector, units, radial, shared)
 
     @classmethod
-    def exact(cls, problem: Problem, vector: Array) -> Self:
+    def exact(cls, problem: FlatProblem, vector: Array) -> Self:
         """With θ = 1."""
         found = cls.at(problem, vector, vector)
         if found.radial is None:
@@ -58,7 +58,7 @@ class Quadratic(NamedTuple):
     def gradient(self) -> Array:
         return self.vector if self.units is None else self.vector / self.beta
 
-    def apply(self, problem: Problem, direction: Array) -> Array:
+    def apply(self, problem: FlatProblem, direction: Array) -> Array:
         """The Hessian times a vector."""
         if self.units is None or self.radial is None or self.shared is None:
             return direction
@@ -75,7 +75,7 @@ class Quadratic(NamedTuple):
         blocks = coupling[:, None, :, None] * units[:, :, None, None] * units
         return blocks.reshape(units.size, -1) + jnp.diag(jnp.repeat(1 / self.beta - 1, width))
 
-    def rise(self, problem: Problem, direction: Array) -> Callable[[Array], Array]:
+    def rise(self, problem: FlatProblem, direction: Array) -> Callable[[Array], Array]:
         """How far the slope of R along `direction` has risen after a step of any length."""
         inner = problem.features.inner
         squares = inner(direction, direction)

@@ -9,9 +9,7 @@ from jax import Array
 
 from jaxmc._numerics.rounding import gamma, row_roundings, underflow
 from jaxmc.features._joint import Joint
-from jaxmc.problems.flat._certificate import Certificate
-from jaxmc.problems.flat._problem import Problem
-from jaxmc.solvers._loop import at_floor
+from jaxmc.problems import Certificate, FlatProblem
 
 
 class Ball(NamedTuple):
@@ -25,20 +23,20 @@ class Ball(NamedTuple):
     """Whether more work could not shrink the bounds."""
 
 
-def _widen(problem: Problem, bound: Array) -> Array:
+def _widen(problem: FlatProblem, bound: Array) -> Array:
     """Allows for the rounding of the norms and the scalar arithmetic in a bound."""
     rounding = problem.features.norm_error + gamma(problem.num_classes + 32, problem.dtype)
     return (1 + rounding) * bound
 
 
-def scores_at(problem: Problem, params: Array, row: Array) -> tuple[Array, Array]:
+def scores_at(problem: FlatProblem, params: Array, row: Array) -> tuple[Array, Array]:
     """One row's scores, and a bound on the rounding error of any difference of them."""
     scores = problem.features.bounded_scores(params, row[None])
     return scores.value[0], 2 * scores.error[0] + gamma(4, problem.dtype) * scores.size[0]
 
 
 def ball_around(
-    problem: Problem, full: Certificate, row: Array, center: Array, radius: Array, reach: Array
+    problem: FlatProblem, full: Certificate, row: Array, center: Array, radius: Array, reach: Array
 ) -> Ball:
     """For W^k within `radius` of `center`, and score differences within `reach` times that."""
     scores, rounding = scores_at(problem, center, row)
@@ -57,14 +55,14 @@ def ball_around(
     )
 
 
-def certified_ball(problem: Problem, full: Certificate, row: Array, found: Certificate) -> Ball:
+def certified_ball(problem: FlatProblem, full: Certificate, row: Array, found: Certificate) -> Ball:
     """The ball of a certificate of the problem without `row`."""
     ball = ball_around(problem, full, row, found.center, found.radius(), problem.reach[row])
-    return ball._replace(final=at_floor(found))
+    return ball._replace(final=found.at_floor)
 
 
 @jax.jit
-def screen(problem: Problem, full: Certificate) -> Ball:
+def screen(problem: FlatProblem, full: Certificate) -> Ball:
     """A ball for every row without a refit: the full certificate, with that row's dual zeroed."""
     features, norms = problem.features, problem.features.norms
     removed = _widen(problem, problem.dual_lengths(full.dual))
@@ -88,7 +86,7 @@ def screen(problem: Problem, full: Certificate) -> Ball:
             rounding += slack * norms
         distance_error += slack
     # Smooth lists have a second certificate, which goes below this one's floor.
-    settled = at_floor(full) & (not (features.joint and problem.loss.smooth))
+    settled = full.at_floor & (not (features.joint and problem.loss.smooth))
     return Ball(
         center,
         _widen(problem, radius * problem.reach + rounding),
@@ -105,7 +103,7 @@ def is_certified(scores: Any, score_error: Any, mask: Any, xp: ModuleType = jnp)
 
 
 def meets_need(
-    problem: Problem, row: Array, scores: Array, score_error: Array, score_tol: Array
+    problem: FlatProblem, row: Array, scores: Array, score_error: Array, score_tol: Array
 ) -> Array:
     """Whether one row's scores are within `score_tol`, and its prediction is certified."""
     mask = None if problem.mask is None else problem.mask[row]

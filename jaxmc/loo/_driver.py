@@ -31,8 +31,8 @@ from jaxmc.loo._stages import (
     _shared_ascent,
 )
 from jaxmc.loo._stages._working_set import Pairs
-from jaxmc.losses import MaxEnt
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.losses import MaxEnt, MaxHinge, SumHinge
+from jaxmc.problems import FlatProblem
 from jaxmc.solvers import Solution, Solver, Status, _loop
 from jaxmc.solvers._default import Method
 
@@ -41,7 +41,7 @@ _POLISH = 0.1
 
 
 def leave_one_out(
-    problem: Problem,
+    problem: FlatProblem,
     solution: Solution | None = None,
     *,
     rows: Any = None,
@@ -75,7 +75,7 @@ def leave_one_out(
 
 
 def polish(
-    problem: Problem,
+    problem: FlatProblem,
     solution: Solution | None,
     need: str,
     score_tol: ArrayLike | None,
@@ -111,7 +111,7 @@ def polish(
 
 
 @_dispatch.generic
-def finish(problem: Problem, start: Start, rows: np.ndarray, journal: Journal) -> LeaveOneOut:
+def finish(problem: FlatProblem, start: Start, rows: np.ndarray, journal: Journal) -> LeaveOneOut:
     """The second half: the result for these rows."""
     with one_blas_thread():
         job = Job(problem, start, screen(problem, start.full), rows, journal)
@@ -127,14 +127,14 @@ def _fast_paths(job: Job, method: Method) -> None:
     problem = job.problem
     if not problem.euclidean:
         return
-    if isinstance(problem.loss, MaxEnt) and _dense.can_store(problem):
+    if type(problem.loss) is MaxEnt and _dense.can_store(problem):
         metric = _newton_screen.make_metric(problem, job.full)
         _newton_screen.screen_rows(job, metric)
         _quasi_newton.refit_rows(job, metric)
-    elif isinstance(problem.loss, MaxEnt) and _lists.can_store(problem):
+    elif type(problem.loss) is MaxEnt and _lists.can_store(problem):
         if is_double(problem.dtype):
             _joint_newton.refit_rows(job)
-    elif problem.loss._piecewise_linear:
+    elif type(problem.loss) in (SumHinge, MaxHinge):
         pairs = Pairs(problem, job.full)
         if 2 * pairs.num_free <= _pivoting.MAX_SIZE:
             if np.isinf(job.score_tol):

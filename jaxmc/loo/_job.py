@@ -7,14 +7,14 @@ import numpy as np
 
 from jaxmc.loo._ball import Ball, is_certified
 from jaxmc.loo._journal import Journal, Start
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 
 
 class Job:
     """Takes balls from any stage, keeps the smallest, and knows which rows still need work."""
 
     def __init__(
-        self, problem: Problem, start: Start, screened: Ball, rows: np.ndarray, journal: Journal
+        self, problem: FlatProblem, start: Start, screened: Ball, rows: np.ndarray, journal: Journal
     ) -> None:
         self.problem, self.full = problem, start.full
         self.score_tol, self.max_steps = start.score_tol, start.max_steps

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxmc.problems.flat._certificate import Certificate
+from jaxmc.problems import Certificate
 from jaxmc.solvers import Solution
 from jaxmc.solvers._default import Method
 

@@ -17,14 +17,13 @@ from jaxmc.hessians import _dense, _lists
 from jaxmc.loo._ball import Ball, ball_around, certified_ball, meets_need
 from jaxmc.loo._job import Job
 from jaxmc.loo._lanes import CHUNK, count_lanes, count_threads, in_chunks, in_lanes, on_cpu
-from jaxmc.problems.flat._certificate import Certificate, certify
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.solvers import CoordinateAscent, Newton, Solution, Solver, Status, _loop
 from jaxmc.solvers._default import Method, Relay
 
 
 def refit(
-    problem: Problem,
+    problem: FlatProblem,
     solution: Solution,
     k: ArrayLike,
     *,
@@ -49,17 +48,21 @@ def refit(
     )
 
 
-@generic
 def resolve(
-    problem: Problem, solver: Solver | None, max_steps: ArrayLike | None
+    problem: FlatProblem, solver: Solver | None, max_steps: ArrayLike | None
 ) -> tuple[Method, Array]:
     """The method and its step cap. From a warm start, nothing beats a stored Hessian."""
-    if solver is None and (_dense.can_store(problem) or _lists.can_store(problem)):
+    if (
+        solver is None
+        and isinstance(problem, FlatProblem)
+        and problem.loss.provides("curvature")
+        and (_dense.can_store(problem) or _lists.can_store(problem))
+    ):
         solver = Newton()
     return _loop.resolve(problem, solver, max_steps)
 
 
-def require_uniqueness(problem: Problem) -> None:
+def require_uniqueness(problem: FlatProblem) -> None:
     """Refuses norm_order 1."""
     problem.require_strong_convexity(
         "leave-one-out",
@@ -68,7 +71,7 @@ def require_uniqueness(problem: Problem) -> None:
     )
 
 
-def resolve_score_tol(problem: Problem, score_tol: ArrayLike | None) -> Array:
+def resolve_score_tol(problem: FlatProblem, score_tol: ArrayLike | None) -> Array:
     """The checked tolerance, or its default."""
     if score_tol is None:
         score_tol = 1e-2 if is_double(problem.dtype) else 0.5
@@ -76,7 +79,7 @@ def resolve_score_tol(problem: Problem, score_tol: ArrayLike | None) -> Array:
 
 
 def _run(
-    problem: Problem,
+    problem: FlatProblem,
     method: Method,
     params: Array,
     dual: Array,
@@ -97,14 +100,14 @@ def _run(
     if not hopeful:
         return run()
     # A start that is good enough is spared the setting up of a solver.
-    found = certify(problem.without(row), params, dual)
+    found = problem.without(row).certify(params, dual)
     return when(~goal(found), run, (found, jnp.int32(0), jnp.int32(Status.CONVERGED)))
 
 
 @generic
 @jax.jit
 def removed_solution(
-    problem: Problem,
+    problem: FlatProblem,
     method: Method,
     params: Array,
     dual: Array,
@@ -119,7 +122,7 @@ def removed_solution(
 
 @functools.partial(jax.jit, static_argnums=8)
 def final_ball(
-    problem: Problem,
+    problem: FlatProblem,
     method: Method,
     full: Certificate,
     params: Array,
@@ -136,7 +139,7 @@ def final_ball(
 
 @functools.partial(jax.jit, static_argnums=3)
 def _balls(
-    problem: Problem,
+    problem: FlatProblem,
     method: Method,
     full: Certificate,
     lanes: int,

@@ -8,8 +8,8 @@ from jax import Array
 
 from jaxmc.loo._job import Job
 from jaxmc.losses._base import relative_scores
+from jaxmc.problems import FlatProblem
 from jaxmc.problems.flat._certificate import violation_rounding
-from jaxmc.problems.flat._problem import Problem
 from jaxmc.solvers import Solution
 
 
@@ -50,7 +50,7 @@ class LeaveOneOut:
 
 
 @jax.jit
-def _read_scores(problem: Problem, scores: Array, score_error: Array) -> tuple[Array, ...]:
+def _read_scores(problem: FlatProblem, scores: Array, score_error: Array) -> tuple[Array, ...]:
     """Each row's margin, its loss, and a bound on the loss's error."""
     margin = -problem.on_rivals(relative_scores(scores, problem.labels), -np.inf).max(-1)
     violations = problem.violations(scores)

@@ -14,10 +14,9 @@ from jaxmc._numerics.serial import when
 from jaxmc.loo import LeaveOneOut
 from jaxmc.loo._journal import Journal, Start
 from jaxmc.loo._lanes import count_threads, in_chunks, one_blas_thread
+from jaxmc.problems import Certificate, ChainProblem
 from jaxmc.problems.chain._certificate import examine
 from jaxmc.problems.chain._held_out import HeldOut, read
-from jaxmc.problems.chain._problem import ChainProblem
-from jaxmc.problems.flat._certificate import Certificate
 from jaxmc.solvers import Solution, Solver, _loop
 from jaxmc.solvers._base import select
 

@@ -1,17 +1,20 @@
 """What every loss offers, and the violations that all of them are functions of."""
 
 import abc
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, NoReturn, Self, final
 
 import chex
+import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from jaxmc._numerics.elementary import accurate_log1p
 from jaxmc._numerics.indices import same_index
-from jaxmc._numerics.rounding import gamma
-from jaxmc.losses._simplex import project_on_simplex
+from jaxmc._numerics.rounding import gamma, row_roundings, underflow
+from jaxmc._part import Part, optional
+
+_DUAL_METHODS = ("potential", "project", "prox")
 
 
 class Curvature(NamedTuple):
@@ -65,6 +68,11 @@ def relative_scores(scores: Array, labels: Array) -> Array:
     return scores - jnp.take_along_axis(scores, labels[..., None], -1, wrap_negative_indices=False)
 
 
+def less_mean(values: Array) -> Array:
+    """The values centred over the classes."""
+    return values - values.mean(-1, keepdims=True)
+
+
 def among_rivals(values: Array, labels: Array, mask: Array | None, fill: float) -> Array:
     """`values` with `fill` at the label and at the classes that are not candidates."""
     rivals = ~is_label(labels, values.shape[-1])
@@ -83,23 +91,118 @@ def negative_entropy(dual: Array) -> Array:
     return rivals + (1 - total) * accurate_log1p(-jnp.where(total < 1, total, 0))
 
 
-class Loss(abc.ABC):
-    """A loss L(v) = max over a in A of a·v - Ω(a), with one a_j >= 0 for each rival class.
+class Loss(Part):
+    """A convex, non-negative loss of one row's violations, which rises with each of them.
 
-    The violations are v_j = b_j + f_j - f_y for scores f, label y and required margins b. The
-    methods act on the last axis, where -inf marks a class that is not a rival. Unless a subclass
-    says otherwise, A is {Σ a_j <= 1} and Ω is 0.
+    The violations are v_j = b_j + f_j - f_y for scores f, label y and required margins b. Every
+    such loss is L(v) = max over a in A of a·v - Ω(a), with one a_j >= 0 for each rival class.
+
+    Methods act on the last axis, and take any leading ones. A violation or a point of -inf marks a
+    class that is no rival, whose a_j must be 0. A row without rivals has no loss.
+
+    A subclass writes `value` and `maximizer`. To be certified it also needs a dual (`potential`,
+    `project` and `prox`), or else to be `smooth` and have `maximizer_error`. With `curvature` it
+    gets Newton's method. `jaxmc.check` tests all of them; docs/extending.md has an example.
     """
 
-    name: ClassVar[str]
-    smooth: ClassVar[bool]
-    """Whether the loss is differentiable in the scores."""
-    _piecewise_linear: ClassVar[bool] = False
-    """Whether it is `SumHinge` or `MaxHinge`. The fast paths that read this know no third."""
+    smooth: ClassVar[bool] = False
+    """Whether the loss is continuously differentiable in the scores."""
     centered: ClassVar[bool] = False
-    """Whether it reads scores against their mean, and not against the label's."""
-    has_dual: ClassVar[bool] = True
+    """Whether a problem reads the scores against their mean, and not against the label's."""
 
+    @abc.abstractmethod
+    def value(self, violations: Array) -> Array:
+        """L(v)."""
+
+    @abc.abstractmethod
+    def maximizer(self, violations: Array) -> Array:
+        """An a that attains L(v), and so a subgradient of L."""
+
+    @optional
+    def potential(self, dual: Array) -> Array:
+        """Ω(a), for a in A."""
+        self._lacks_dual()
+
+    @optional
+    def project(self, point: Array) -> Array:
+        """The nearest point of A."""
+        self._lacks_dual()
+
+    @optional
+    def prox(self, point: Array, step: ArrayLike) -> Array:
+        """The a in A that minimises ½‖a - point‖² + step·Ω(a), for one step > 0 per example."""
+        self._lacks_dual()
+
+    @optional
+    def curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
+        """The derivative at `point` of `maximizer` for a smooth loss, and otherwise of `prox`
+        with this one step. `dual` is the value of that map. It only guides solvers."""
+        self.lacks("curvature")
+
+    @optional
+    def maximizer_error(self, violations: Array, dual: Array, error: Array) -> Array:
+        """For a smooth loss, a bound on the ℓ1 distance from `dual`, the computed maximiser, to
+        the exact one at any violations within each row's `error`."""
+        self.lacks("maximizer_error")
+
+    # These two belong to the definition of the loss.
+
+    def required_margin(self, cost: Array, num_classes: int) -> Array:
+        """b, for the costs Δ; by default Δ itself."""
+        return cost
+
+    def with_cost(self, cost: Array | None) -> "Loss":
+        """The loss of violations that were made with these costs; by default this one."""
+        return self
+
+    # These follow from the methods above. Override them for speed, or for tighter bounds.
+
+    def clip(self, dual: Array) -> Array:
+        """Any map of finite points into A that fixes A, and that keeps zeros."""
+        return self.project(jnp.where(dual > 0, dual, -jnp.inf))
+
+    def input_roundings(self, num_classes: int) -> int:
+        """The methods are exact, but for `output_roundings`, at violations that are off by this
+        many roundings of the largest."""
+        return num_classes + 16
+
+    def output_roundings(self, violations: Array, dual: Array) -> Array | int:
+        """For each row, a bound on the roundings in `value`, in `potential` and in `clip`."""
+        return row_roundings(dual.shape[-1])
+
+    def potential_size(self, dual: Array) -> Array:
+        """A bound on |Ω|, plus its change for each unit of relative error in the dual."""
+        shrink = gamma(row_roundings(dual.shape[-1]), dual.dtype)
+        potential = self.potential(dual)
+        return abs(potential) + abs(potential - self.potential((1 - shrink) * dual)) / shrink
+
+    def value_error(self, violations: Array, error: Array) -> Array:
+        """A bound on the distance from `value` to the exact loss of violations within `error`."""
+        # A loss is convex and increasing, so it rises by at least as much as it can fall.
+        raised = jnp.where(violations == -jnp.inf, -jnp.inf, violations + error[..., None])
+        highest = self.value(raised)
+        # The difference below has the errors of two values, and `value` has its own.
+        rounding = gamma(6 * violations.shape[-1] + 100, violations.dtype) * highest
+        return highest - self.value(violations) + rounding
+
+    def looks_convex(self, violations: Array, dual: Array) -> Array:
+        """False for a row in which a smooth loss dips below the tangent of slope `dual`."""
+        tol = float(jnp.finfo(dual.dtype).eps) ** 0.5
+        value, rivals = self.value(violations), violations > -jnp.inf
+        # The tangent is tried at zero scores, and on both sides of v.
+        moves = jnp.where(rivals, 1 - violations, 0)
+        worst = violations == violations.max(-1, keepdims=True)
+        steps = [size * shape for size in (-4, -0.25, 0.25, 4) for shape in (rivals, worst)]
+
+        def undercuts(move: Array) -> Array:
+            there, rise = self.value(violations + move), pairing(dual, move)
+            return there < value + rise - tol * (1 + abs(value) + abs(dual * move).sum(-1))
+
+        return ~jax.vmap(undercuts)(jnp.stack([moves, *steps]).astype(dual.dtype)).any(0)
+
+    # These are the same for every loss.
+
+    @final
     def __call__(
         self,
         scores: ArrayLike,
@@ -113,6 +216,7 @@ class Loss(abc.ABC):
         cost = None if cost is None else jnp.asarray(cost, violations.dtype)
         return self.with_cost(cost).value(violations)
 
+    @final
     def violations(
         self,
         scores: ArrayLike,
@@ -132,91 +236,59 @@ class Loss(abc.ABC):
             mask = jnp.asarray(mask, bool)
             chex.assert_is_broadcastable(mask.shape, scores.shape)
             cost = jnp.where(mask, cost, 0)
-        return self._violations(scores, labels, mask, cost)
+        margins = self.required_margin(cost, scores.shape[-1])
+        if not self.centered:
+            return among_rivals(margins + relative_scores(scores, labels), labels, mask, -jnp.inf)
+        if mask is not None:
+            raise ValueError(
+                f"{self.name} takes no mask: with one, a misclassified row can have zero loss"
+            )
+        known = is_label(labels, scores.shape[-1]).any(-1, keepdims=True)
+        return among_rivals(jnp.where(known, scores + margins, jnp.nan), labels, None, -jnp.inf)
 
-    def _violations(self, scores: Array, labels: Array, mask: Array | None, cost: Array) -> Array:
-        violations = self.required_margin(cost) + relative_scores(scores, labels)
-        return among_rivals(violations, labels, mask, -jnp.inf)
-
-    @abc.abstractmethod
-    def value(self, violations: Array) -> Array:
-        """L(v)."""
-
-    @abc.abstractmethod
-    def maximizer(self, violations: Array) -> Array:
-        """An a that attains L(v), and so a subgradient of L."""
-
+    @final
     def conjugate(self, dual: Array) -> Array:
         """The Fenchel conjugate of L: Ω(a) on A, and +inf outside it, up to rounding."""
-        slack = (dual.shape[-1] + 2) * jnp.finfo(dual.dtype).eps
-        feasible = (dual >= 0).all(-1) & (self._gauge(dual) <= 1 + slack)
+        slack = (dual.shape[-1] + 4) * jnp.finfo(dual.dtype).eps * dual.max(-1, keepdims=True)
+        feasible = ((dual >= 0) & (abs(self.clip(dual) - dual) <= slack)).all(-1)
         return jnp.where(feasible, self.potential(dual), jnp.inf)
 
-    def prox(self, point: Array, step: ArrayLike) -> Array:
-        """The a in A that minimises ½‖a - point‖² + step·Ω(a), for one step > 0 per example."""
-        del step
-        return self.project(point)
+    @final
+    @property
+    def has_dual(self) -> bool:
+        """Whether it has `potential`, `project` and `prox`."""
+        return self.provides(*_DUAL_METHODS)
 
-    def with_cost(self, cost: Array | None) -> "Loss":
-        """The loss of violations that were made with these costs."""
-        del cost
-        return self
+    def _lacks_dual(self) -> NoReturn:
+        missing = ", ".join(name for name in _DUAL_METHODS if not self.provides(name))
+        raise ValueError(
+            f"{type(self).__name__} has no dual objective, since it lacks {missing}. A smooth loss "
+            "is certified by its gradient: solve it with Newton() or Primal(optimizer)"
+        )
 
-    def _gauge(self, dual: Array) -> Array:
-        """A non-negative dual is in A if this is at most 1."""
-        return dual.sum(-1)
 
-    def project(self, point: Array) -> Array:
-        """The nearest point of A."""
-        return self.clip(project_on_simplex(point))
+class RowGaps(NamedTuple):
+    """Each row's term L(v) - a·v + Ω(a) of the duality gap, which is never negative."""
 
-    def clip(self, dual: Array) -> Array:
-        """A cheap map into A that fixes A, up to the rounding of `_gauge`."""
-        dual = jnp.clip(dual, 0, 1)
-        return dual / jnp.maximum(dual.sum(-1, keepdims=True), 1)
+    computed: Array
+    allowance: Array
+    """The exact term is at most this much larger."""
+    dual_error: Array
+    """A bound on the ℓ1 distance from the dual to an exactly feasible one."""
 
-    def required_margin(self, cost: Array) -> Array:
-        """b, for the costs Δ."""
-        return cost
+    @classmethod
+    def of(cls, loss: Loss, violations: Array, error: Array, dual: Array) -> Self:
+        """For a clipped dual, and violations that are off by up to `error`."""
+        if loss.smooth:
+            # Scaling a violation is a fourth rounding, which an exponential magnifies.
+            error *= 4 / 3
+        raised, total, dtype = violations + error[..., None], dual.sum(-1), dual.dtype
+        terms, losses = loss.output_roundings(raised, dual), loss.value(raised)
+        gaps = losses - pairing(dual, raised) + loss.potential(dual)
+        size = losses + jnp.maximum(gaps, 0) + loss.potential_size(dual)
+        allowance = 2 * total * error + gamma(3 * terms + 3, dtype) * size
+        return cls(gaps, allowance, gamma(terms + 1, dtype) * total)
 
-    def potential(self, dual: Array) -> Array:
-        """Ω on A."""
-        return jnp.zeros(dual.shape[:-1], dual.dtype)
-
-    def potential_size(self, dual: Array) -> Array:
-        """A bound on |Ω|, and on its change per unit of relative error in the dual."""
-        return jnp.zeros(dual.shape[:-1], dual.dtype)
-
-    def input_roundings(self, num_classes: int) -> int:
-        """Those that a violation suffers beyond the three of `b_j + f_j - f_y` and its shift."""
-        del num_classes
-        return 0
-
-    def maximizer_error(self, violations: Array, dual: Array, error: Array) -> Array:
-        """For a smooth loss, a bound on the ℓ1 distance from `dual`, the computed maximiser, to
-        the exact one at any violations within `error`."""
-        raise NotImplementedError
-
-    def value_error(self, violations: Array, error: Array) -> Array:
-        """A bound on the distance from `value` to the exact loss of violations within `error`."""
-        # A loss is convex and increasing, so it rises by at least as much as it can fall.
-        raised = jnp.where(violations == -jnp.inf, -jnp.inf, violations + error[..., None])
-        highest = self.value(raised)
-        # The difference below has the errors of two values, and `value` has its own.
-        rounding = gamma(6 * violations.shape[-1] + 100, violations.dtype) * highest
-        return highest - self.value(violations) + rounding
-
-    def looks_convex(self, violations: Array, dual: Array) -> Array:
-        """False for a row that shows the loss not to be convex. `dual` is the maximiser."""
-        del violations
-        return jnp.ones(dual.shape[:-1], bool)
-
-    @abc.abstractmethod
-    def curvature(self, dual: Array, point: Array, step: ArrayLike) -> Curvature:
-        """The derivative at `point` of `maximizer` for a smooth loss, and otherwise of `prox`
-        with this one step. `dual` is the value of that map."""
-
-    def checked(self, dtype: DTypeLike) -> Self:
-        """This loss with its parameters validated and cast."""
-        del dtype
-        return self
+    def refuted(self, leeway: float) -> Array:
+        """Where the term is negative by this many allowances, so that Ω or A is not that of L."""
+        return self.computed < -leeway * self.allowance - underflow(1, self.computed.dtype) ** 0.5

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar, NoReturn, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxmc._numerics.rounding import gamma, underflow
-from jaxmc.losses._base import Curvature, Loss, pairing
+from jaxmc.losses._base import Curvature, Loss
 
 _Map = Callable[[Array], Array]
 
@@ -20,7 +20,6 @@ def _slope(function: _Map) -> _Map:
     return lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Composite(Loss):
     """ψ(Σ_j φ(t_j)) over the rivals, with t_j = f_y - f_j + 1 - Δ_j: Zhang (2004), section 1.
@@ -39,7 +38,6 @@ class Composite(Loss):
 
     name: ClassVar[str] = "composite"
     smooth: ClassVar[bool] = True
-    has_dual: ClassVar[bool] = False
 
     def _inner(self, violations: Array) -> Array:
         return jnp.vectorize(self.phi)(1 - violations).astype(violations.dtype)
@@ -72,16 +70,6 @@ class Composite(Loss):
         """The gradient."""
         outer, inner = self._parts(violations, 1)
         return jnp.where(inner == 0, 0, outer * inner)
-
-    def conjugate(self, dual: Array) -> NoReturn:
-        """Refused: it has no closed form."""
-        raise ValueError(_NO_DUAL)
-
-    def project(self, point: Array) -> NoReturn:
-        raise ValueError(_NO_DUAL)
-
-    def clip(self, dual: Array) -> Array:
-        return dual
 
     def input_roundings(self, num_classes: int) -> int:
         return 4
@@ -128,21 +116,10 @@ class Composite(Loss):
         return jnp.maximum(highest - value, fall) + rounding * (abs(highest) + abs(value) + fall)
 
     def looks_convex(self, violations: Array, dual: Array) -> Array:
-        tol = float(jnp.finfo(dual.dtype).eps) ** 0.5
-        value, rivals = self.value(violations), violations > -jnp.inf
-        fails = self._parts(violations, 1)[0][..., 0] < 0
-        # A convex function lies above its tangent: here, at zero scores and on both sides of v.
-        moves = jnp.where(rivals, 1 - violations, 0)
-        worst = violations == violations.max(-1, keepdims=True)
-        steps = [size * shape for size in (-4, -0.25, 0.25, 4) for shape in (rivals, worst)]
+        falls = self._parts(violations, 1)[0][..., 0] < 0
+        return super().looks_convex(violations, dual) & ~falls
 
-        def undercuts(move: Array) -> Array:
-            there, rise = self.value(violations + move), pairing(dual, move)
-            return there < value + rise - tol * (1 + abs(value) + abs(dual * move).sum(-1))
-
-        return ~(fails | jax.vmap(undercuts)(jnp.stack([moves, *steps]).astype(dual.dtype)).any(0))
-
-    def checked(self, dtype: DTypeLike) -> Self:
+    def validated(self, dtype: DTypeLike) -> Self:
         for name, function in (("psi", self.psi), ("phi", self.phi)):
             try:
                 shape = jax.eval_shape(function, jax.ShapeDtypeStruct((), dtype)).shape
@@ -154,9 +131,3 @@ class Composite(Loss):
             if shape:
                 raise ValueError(f"Composite's {name} must return one number, not shape {shape}")
         return self
-
-
-_NO_DUAL = (
-    "Composite has no dual objective, and is certified by its gradient: solve it with Newton() or "
-    "Primal(optimizer)"
-)

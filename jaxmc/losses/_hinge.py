@@ -8,18 +8,40 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmc._numerics.pytree import register_variant
+from jaxmc._numerics.rounding import is_double
 from jaxmc.losses._base import Curvature, Loss, is_label
+from jaxmc.losses._simplex import OnSimplex
 
 
-@register_variant
+class Homogeneous(Loss):
+    """A loss with L(t·v) = t·L(v) for t > 0. That is one with Ω = 0."""
+
+    def potential(self, dual: Array) -> Array:
+        return jnp.zeros(dual.shape[:-1], dual.dtype)
+
+    def potential_size(self, dual: Array) -> Array:
+        return self.potential(dual)
+
+    def prox(self, point: Array, step: ArrayLike) -> Array:
+        return self.project(point)
+
+    def input_roundings(self, num_classes: int) -> int:
+        return 0
+
+
+class _PiecewiseLinear(Homogeneous):
+    def output_roundings(self, violations: Array, dual: Array) -> Array | int:
+        if is_double(dual.dtype):
+            return dual.shape[-1]
+        # Adding a zero is exact, which matters where roundings are not negligible anyway.
+        return ((dual > 0) | (violations > 0)).sum(-1)
+
+
 @dataclasses.dataclass(frozen=True)
-class SumHinge(Loss):
+class SumHinge(_PiecewiseLinear):
     """The Weston-Watkins loss Σ_j (v_j)₊ of Zhang (2004), eq. 4. A = {0 <= a_j <= 1}."""
 
     name: ClassVar[str] = "sum_hinge"
-    smooth: ClassVar[bool] = False
-    _piecewise_linear: ClassVar[bool] = True
 
     def value(self, violations: Array) -> Array:
         """Σ_j (v_j)₊."""
@@ -28,9 +50,6 @@ class SumHinge(Loss):
     def maximizer(self, violations: Array) -> Array:
         """1 for each violated margin."""
         return (violations > 0).astype(violations.dtype)
-
-    def _gauge(self, dual: Array) -> Array:
-        return dual.max(-1)
 
     def project(self, point: Array) -> Array:
         return self.clip(point)
@@ -42,14 +61,11 @@ class SumHinge(Loss):
         return Curvature(((dual > 0) & (dual < 1)).astype(dual.dtype), jnp.zeros_like(point))
 
 
-@register_variant
 @dataclasses.dataclass(frozen=True)
-class MaxHinge(Loss):
+class MaxHinge(_PiecewiseLinear, OnSimplex):
     """The Crammer-Singer loss max_j (v_j)₊. A = {a >= 0, Σ a_j <= 1}."""
 
     name: ClassVar[str] = "max_hinge"
-    smooth: ClassVar[bool] = False
-    _piecewise_linear: ClassVar[bool] = True
 
     def value(self, violations: Array) -> Array:
         """max_j (v_j)₊."""

@@ -7,13 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmc._numerics.pytree import register_variant
-from jaxmc.losses._base import Curvature, Loss, among_rivals, is_label
+from jaxmc.losses._base import Curvature, Loss
+from jaxmc.losses._hinge import Homogeneous
 
 
-@register_variant
 @dataclasses.dataclass(frozen=True)
-class LeeLinWahba(Loss):
+class LeeLinWahba(Homogeneous):
     """Σ_j Δ_j·(v_j)₊ with v_j = f_j + 1/(c - 1). A = {0 <= a_j <= Δ_j}, and Ω = 0.
 
     The costs Δ weight the terms; the methods on violations take them to be 1. A problem centres
@@ -21,7 +20,6 @@ class LeeLinWahba(Loss):
     """
 
     name: ClassVar[str] = "lee_lin_wahba"
-    smooth: ClassVar[bool] = False
     centered: ClassVar[bool] = True
 
     @property
@@ -31,15 +29,6 @@ class LeeLinWahba(Loss):
     def with_cost(self, cost: Array | None) -> Loss:
         return self if cost is None else _Weighted(cost)
 
-    def _violations(self, scores: Array, labels: Array, mask: Array | None, cost: Array) -> Array:
-        if mask is not None:
-            raise ValueError(
-                "lee_lin_wahba takes no mask: with one, a misclassified row can have zero loss"
-            )
-        known = is_label(labels, scores.shape[-1]).any(-1, keepdims=True)
-        violations = jnp.where(known, scores + 1 / (scores.shape[-1] - 1), jnp.nan)
-        return among_rivals(violations, labels, None, -jnp.inf)
-
     def value(self, violations: Array) -> Array:
         """Σ_j (v_j)₊."""
         return (jnp.maximum(violations, 0) * self._weights).sum(-1)
@@ -48,17 +37,14 @@ class LeeLinWahba(Loss):
         """1 for each violated margin."""
         return (violations > 0).astype(violations.dtype) * self._weights
 
-    def _gauge(self, dual: Array) -> Array:
-        return jnp.where(dual == 0, 0, dual / self._weights).max(-1)
-
     def project(self, point: Array) -> Array:
         return self.clip(point)
 
     def clip(self, dual: Array) -> Array:
         return jnp.clip(dual, 0, self._weights)
 
-    def required_margin(self, cost: Array) -> Array:
-        return jnp.ones_like(cost)
+    def required_margin(self, cost: Array, num_classes: int) -> Array:
+        return jnp.full((), 1 / (num_classes - 1), cost.dtype)
 
     def input_roundings(self, num_classes: int) -> int:
         return num_classes + 4

@@ -9,21 +9,19 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxmc import _inputs
-from jaxmc._numerics.pytree import register_variant
 from jaxmc._numerics.rounding import lp_norm, power
-from jaxmc.losses._base import Curvature, Loss
+from jaxmc.losses._base import Curvature
+from jaxmc.losses._hinge import Homogeneous
 from jaxmc.losses._roots import find_root, last_step
 
 
-@register_variant
 @dataclasses.dataclass(frozen=True)
-class LqHinge(Loss):
+class LqHinge(Homogeneous):
     """‖v₊‖_q for q = `order` > 1: Zhang (2004), section 2. A = {a >= 0, ‖a‖_{q*} <= 1}; Ω = 0."""
 
     order: ArrayLike = 2.0
 
     name: ClassVar[str] = "lq_hinge"
-    smooth: ClassVar[bool] = False
 
     def _orders(self, like: Array) -> tuple[Array, Array]:
         """q and q*. A traced order was never validated, so a bad one becomes NaN."""
@@ -84,7 +82,7 @@ class LqHinge(Loss):
             diagonal, diagonal * normal * jax.lax.rsqrt(jnp.where(size > 0, size, 1))
         )
 
-    def checked(self, dtype: DTypeLike) -> Self:
+    def validated(self, dtype: DTypeLike) -> Self:
         order = _inputs.as_scalar(self.order, "the loss's order", dtype)
         rule = "above 1 (SumHinge is order 1, and MaxHinge the limit of large orders)"
         _inputs.require(order > 1, "the loss's order", rule, self.order)

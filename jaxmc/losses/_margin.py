@@ -12,14 +12,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmc._numerics.pytree import register_variant
 from jaxmc.losses._base import Curvature, Loss, is_label, negative_entropy
 from jaxmc.losses._roots import find_root, last_step
+from jaxmc.losses._simplex import OnSimplex
 
 
 class _MarginLoss(Loss):
-    smooth: ClassVar[bool] = False
-
     @abc.abstractmethod
     def _mass(self, worst: Array) -> Array:
         """σ: the loss's slope in the largest violation."""
@@ -59,7 +57,6 @@ class _MarginLoss(Loss):
         return Curvature(support * softness / size, support * jax.lax.rsqrt(size))
 
 
-@register_variant
 @dataclasses.dataclass(frozen=True)
 class MarginSquaredHinge(_MarginLoss):
     """ℓ(t) = (1 - t)₊², the square of the max hinge. A = {a >= 0} and Ω = σ²/4."""
@@ -76,9 +73,6 @@ class MarginSquaredHinge(_MarginLoss):
     def _mass_slope(self, mass: Array) -> Array:
         return jnp.full_like(mass, 2)
 
-    def _gauge(self, dual: Array) -> Array:
-        return jnp.zeros(dual.shape[:-1], dual.dtype)
-
     def project(self, point: Array) -> Array:
         return self.clip(point)
 
@@ -91,10 +85,12 @@ class MarginSquaredHinge(_MarginLoss):
     def potential_size(self, dual: Array) -> Array:
         return 2 * self.potential(dual)
 
+    def input_roundings(self, num_classes: int) -> int:
+        return 0
 
-@register_variant
+
 @dataclasses.dataclass(frozen=True)
-class MarginLogistic(_MarginLoss):
+class MarginLogistic(_MarginLoss, OnSimplex):
     """ℓ(t) = ln(1 + exp(-t)). A = {a >= 0, σ <= 1} and Ω = σ + σ ln σ + (1 - σ) ln(1 - σ)."""
 
     name: ClassVar[str] = "margin_logistic"

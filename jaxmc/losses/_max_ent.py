@@ -10,15 +10,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxmc._inputs import as_scalar
 from jaxmc._numerics.elementary import accurate_log1p
-from jaxmc._numerics.pytree import register_variant
 from jaxmc._numerics.rounding import gamma, underflow
-from jaxmc.losses._base import Curvature, Loss, negative_entropy
-from jaxmc.losses._simplex import lower_to_one
+from jaxmc.losses._base import Curvature, negative_entropy
+from jaxmc.losses._simplex import OnSimplex, lower_to_one
 
 
-@register_variant
 @dataclasses.dataclass(frozen=True)
-class MaxEnt(Loss):
+class MaxEnt(OnSimplex):
     """ln(1 + Σ_j exp(τ v_j))/τ with required margins γΔ: Zhang (2004), eq. 5.
 
     `scale` is τ (Zhang's p) and `margin` is γ. The defaults give multinomial logistic regression.
@@ -76,8 +74,15 @@ class MaxEnt(Loss):
         u = jax.lax.while_loop(lambda state: state[1] & (state[2] < 100), newton, start)[0]
         return self.clip(respond(u - respond(u)[1])[0])
 
-    def required_margin(self, cost: Array) -> Array:
+    def required_margin(self, cost: Array, num_classes: int) -> Array:
         return cost * self.margin
+
+    def input_roundings(self, num_classes: int) -> int:
+        return 0
+
+    def looks_convex(self, violations: Array, dual: Array) -> Array:
+        """It is known to be."""
+        return jnp.ones(dual.shape[:-1], bool)
 
     def potential(self, dual: Array) -> Array:
         return negative_entropy(dual) / self.scale
@@ -98,7 +103,7 @@ class MaxEnt(Loss):
         rest = jnp.maximum(1 - dual.sum(-1, keepdims=True), 0)
         return Curvature(dual * rest * self.scale, dual * jnp.sqrt(self.scale))
 
-    def checked(self, dtype: DTypeLike) -> Self:
+    def validated(self, dtype: DTypeLike) -> Self:
         scale = as_scalar(self.scale, "the loss's scale", dtype)
         margin = as_scalar(self.margin, "the loss's margin", dtype, positive=False)
         return type(self)(jnp.asarray(scale), jnp.asarray(margin))

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmc.losses._base import Loss
+
 
 def lower_to_one(point: Array) -> tuple[Array, Array]:
     """Shifts down any point with an entry above 1, and returns it with the shift.
@@ -33,3 +35,14 @@ def project_on_simplex(point: Array) -> Array:
     )
     # The last step is outside the loop so that derivatives flow through it.
     return jnp.maximum(point - threshold(point, level), 0)
+
+
+class OnSimplex(Loss):
+    """A loss whose A is that set."""
+
+    def project(self, point: Array) -> Array:
+        return self.clip(project_on_simplex(point))
+
+    def clip(self, dual: Array) -> Array:
+        dual = jnp.clip(dual, 0, 1)
+        return dual / jnp.maximum(dual.sum(-1, keepdims=True), 1)

@@ -13,10 +13,10 @@ from jaxmc._numerics.pytree import register_variant
 from jaxmc.losses import MaxEnt
 from jaxmc.models import _model as ordinary
 from jaxmc.models._model import Model
+from jaxmc.problems import ChainProblem
 from jaxmc.problems.chain._chain import Chain, as_tokens
 from jaxmc.problems.chain._layout import Layout
-from jaxmc.problems.chain._problem import ChainProblem, split
-from jaxmc.problems.chain._recursions import Potentials, backward, forward, viterbi
+from jaxmc.problems.chain._recursions import Potentials, backward, forward, split, viterbi
 from jaxmc.solvers import Solution
 
 

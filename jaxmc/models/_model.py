@@ -18,7 +18,7 @@ from jaxmc.losses import Loss, MaxEnt
 from jaxmc.models._scaling import Scaling
 from jaxmc.models._sparse_scores import finite_rows, sparse_scores, stays_sparse
 from jaxmc.models._support import Support, find_support, kernel_scores
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 from jaxmc.solvers import Solution
 
 __all__ = ["make_model", "predict", "probabilities", "scores"]
@@ -61,7 +61,7 @@ class Model:
 
 
 @generic
-def make_model(problem: Problem, solution: Solution) -> Model:
+def make_model(problem: FlatProblem, solution: Solution) -> Model:
     """Keeps what `scores`, `predict` and `probabilities` need from a fit.
 
     Of a kernel problem that is the support vectors, or all rows if the solution is traced.
@@ -91,7 +91,7 @@ def fitted_params(problem: Any, solution: Solution) -> jax.Array:
     return params
 
 
-def _is_cost_sensitive(problem: Problem) -> bool:
+def _is_cost_sensitive(problem: FlatProblem) -> bool:
     """False only where the costs are known to be 1, or to have no effect."""
     if problem.cost is None:
         return False

@@ -3,15 +3,15 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
 from jaxmc._inputs import is_traced, require_memory
+from jaxmc._numerics.pytree import register_variant
 
 
-@jax.tree_util.register_dataclass
+@register_variant
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scaling:
     """The map from raw features to those that a model was fitted on.

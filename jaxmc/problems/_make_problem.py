@@ -23,7 +23,7 @@ from jaxmc.features._make_gram import make_gram
 from jaxmc.features._sparse import Sparse
 from jaxmc.kernels import Kernel, _as_kernel
 from jaxmc.losses import Loss
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems.flat._problem import FlatProblem
 from jaxmc.regularizers._block_norm import BlockNorm, Euclidean, Regularizer
 
 # From this share of non-zeros, a dense matrix takes little more room, and is much faster.
@@ -46,7 +46,7 @@ def make_problem(
     class_cost: Any = None,
     num_classes: int | None = None,
     gram_budget: float = 2e9,
-) -> Problem:
+) -> FlatProblem:
     """The problem of minimising (1/n) Σ_i weights_i·loss(W·φ(x_i), y_i) + (lam/2)‖W‖²_{2,p}.
 
     Args:
@@ -109,7 +109,7 @@ def make_problem(
         cost = jnp.asarray(_non_negative(tables["class_cost"], "class_cost", dtype))[labels]
 
     weights = _non_negative(weights, "weights", dtype)
-    lam, loss = _regularization(lam, C, num_rows, dtype), loss.checked(dtype)
+    lam, loss = _regularization(lam, C, num_rows, dtype), loss.validated(dtype)
     regularizer = _regularizer(norm_order, dtype)
     if loss.centered and not isinstance(regularizer, Euclidean):
         raise ValueError(
@@ -122,7 +122,7 @@ def make_problem(
             "Every other loss takes a mask."
         )
 
-    return Problem(
+    return FlatProblem(
         features=_joint(x, mask) if joint else _features(x, kernel, gram_budget),
         labels=jax.device_put(labels),
         weights=jax.device_put(weights),

@@ -1,26 +1,40 @@
-"""The objectives, open to problems of other types than `Problem`."""
+"""The objectives of any problem, as functions that check their arguments."""
 
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
 
-from jaxmc._dispatch import generic
-from jaxmc.problems.flat import _beta_form, _certificate, _problem
-
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+from jaxmc.problems._base import Problem
+from jaxmc.problems.flat._problem import FlatProblem
 
 
-def _opened(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    opened = generic(function)
-    opened.__module__ = __name__  # Pickle finds a function by its module and name.
-    return opened
+def primal_objective(problem: Problem, params: ArrayLike) -> Array:
+    """P(W): Zhang (2004), eq. 3, and Lei et al. (2015), Problem (P)."""
+    return problem.primal_value(problem.as_params(params))
 
 
-certify = _opened(_certificate.certify)
-dual_objective = _opened(_problem.dual_objective)
-duality_gap = _opened(_certificate.duality_gap)
-optimal_beta = _opened(_beta_form.optimal_beta)
-partial_dual_objective = _opened(_beta_form.partial_dual_objective)
-primal_objective = _opened(_problem.primal_objective)
-project_dual = _opened(_problem.project_dual)
-representer = _opened(_beta_form.representer)
+def dual_objective(problem: Problem, dual: ArrayLike) -> Array:
+    """D(a) for an (n, c) dual that is zero off the rivals; -inf if it is infeasible.
+
+    This is lam times the complete dual of Lei et al. (2015), Problem 11.
+    """
+    return problem.dual_value(problem.as_dual(dual))
+
+
+def duality_gap(problem: Problem, params: ArrayLike, dual: ArrayLike) -> Array:
+    """A bound on P(params) - D(dual), and so on P(params) - min P; +inf for an infeasible dual.
+
+    It is a sum of non-negative terms plus an allowance for rounding, so it stays true where the
+    difference of the two objectives has cancelled.
+    """
+    return problem.duality_gap(problem.as_params(params), problem.as_dual(dual))
+
+
+def project_dual(problem: Problem, dual: ArrayLike) -> Array:
+    """The feasible dual that is nearest to an (n, c) array."""
+    if not isinstance(problem, FlatProblem):
+        raise ValueError(
+            "the dual of label sequences has no projection: it is a distribution over all "
+            "labellings, which is stored by its parameters or by a few of its edges"
+        )
+    return problem.row_loss.project(problem.on_rivals(problem.as_dual(dual), -jnp.inf))

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 
 from jaxmc.loo import LeaveOneOut, leave_one_out
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 from jaxmc.selection._leave_one_out import UNDECIDED
 from jaxmc.selection._result import SelectionWarning
 
@@ -30,7 +30,7 @@ class Audit:
     """Whether `suggested` is provably the exact fit's prediction."""
 
 
-def audit(problem: Problem, loo: LeaveOneOut | None = None) -> Audit:
+def audit(problem: FlatProblem, loo: LeaveOneOut | None = None) -> Audit:
     """Ranks the rows by held-out margin, so that the likeliest wrong labels come first.
 
     Args:
@@ -41,7 +41,7 @@ def audit(problem: Problem, loo: LeaveOneOut | None = None) -> Audit:
     Warns:
         SelectionWarning: if a row did not meet its need.
     """
-    if not isinstance(problem, Problem):
+    if not isinstance(problem, FlatProblem):
         raise ValueError(f"audit needs a Problem of rows or lists, not a {type(problem).__name__}")
     if loo is None:
         loo = leave_one_out(problem)

@@ -8,8 +8,8 @@ import numpy as np
 from jaxmc import _inputs
 from jaxmc.hessians import _dense
 from jaxmc.loo._lanes import batch_entries
+from jaxmc.problems import FlatProblem
 from jaxmc.problems._make_problem import _per_row
-from jaxmc.problems.flat._problem import Problem
 from jaxmc.selection._grid import Point
 from jaxmc.selection._path import Settings, examiner, follow
 from jaxmc.selection._training import Training
@@ -41,7 +41,7 @@ def assign_folds(folds: Any, seed: int, labels: np.ndarray, weights: np.ndarray)
 
 def cross_validate(
     training: Training,
-    problem: Problem,
+    problem: FlatProblem,
     folds: np.ndarray,
     path: list[Point],
     settings: Settings,
@@ -75,7 +75,7 @@ def cross_validate(
         yield Trial(verdict, shortfall, list(fits[index].values()))
 
 
-def _count_lanes(problem: Problem, folds: int) -> int:
+def _count_lanes(problem: FlatProblem, folds: int) -> int:
     """The folds to vmap at once, in batches of even size.
 
     Lanes wait for the slowest, and take both sides of every branch. On a CPU that pays only

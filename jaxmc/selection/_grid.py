@@ -10,8 +10,8 @@ from jax import Array
 
 from jaxmc import _inputs
 from jaxmc._numerics.rounding import is_double
+from jaxmc.problems import FlatProblem
 from jaxmc.problems._make_problem import _regularization, _regularizer
-from jaxmc.problems.flat._problem import Problem
 from jaxmc.regularizers._block_norm import BlockNorm
 
 # The automatic grid in half decades, from the C at which one row's weight in P/lam is 1.
@@ -22,13 +22,13 @@ class Point(NamedTuple):
     C: float
     norm_order: float
 
-    def of(self, problem: Problem) -> Problem:
+    def of(self, problem: FlatProblem) -> FlatProblem:
         """The problem that `make_problem` gives at this point."""
         lam = _regularization(None, self.C, problem.num_rows, problem.dtype)
         regularizer = _regularizer(self.norm_order, problem.dtype)
         return dataclasses.replace(problem, lam=jax.device_put(lam), regularizer=regularizer)
 
-    def like(self, problem: Problem) -> Problem:
+    def like(self, problem: FlatProblem) -> FlatProblem:
         """The same with the problem's kind of regulariser, which shares its compilation.
 
         Not in float32, where the general kind's certificate would leave rows undecided at p = 2.
@@ -55,7 +55,7 @@ def make_path(values: np.ndarray, orders: np.ndarray) -> list[Point]:
     return [Point(float(C), float(order)) for order in orders[::-1] for C in values]
 
 
-def automatic_values(problem: Problem) -> np.ndarray:
+def automatic_values(problem: FlatProblem) -> np.ndarray:
     """Round values of C that follow the size of the features and of the weights."""
     weights = np.asarray(problem.weights, float)
     shares = (weights / weights.sum()).astype(problem.dtype)
@@ -65,7 +65,7 @@ def automatic_values(problem: Problem) -> np.ndarray:
 
 
 @jax.jit
-def _variance(problem: Problem, shares: Array) -> Array:
+def _variance(problem: FlatProblem, shares: Array) -> Array:
     """The mean of ‖φ(x_i) - mean φ‖². The norms of lists are already those of differences."""
     features = problem.features
     square = (shares * features.norms**2).sum()

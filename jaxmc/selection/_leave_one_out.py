@@ -9,7 +9,7 @@ from jaxmc.hessians import _dense
 from jaxmc.loo import LeaveOneOut, _driver, _refit, leave_one_out
 from jaxmc.loo._lanes import count_threads, on_cpu, on_threads
 from jaxmc.losses import MaxEnt
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 from jaxmc.selection._grid import Point
 from jaxmc.selection._path import Settings, shortfall
 from jaxmc.selection._verdict import Trial, Verdict
@@ -25,7 +25,7 @@ _SHARED_ENTRIES = 2**22
 
 
 def leave_each_out(
-    problem: Problem,
+    problem: FlatProblem,
     counted: np.ndarray,
     path: list[Point],
     settings: Settings,
@@ -61,7 +61,7 @@ def leave_each_out(
         yield Trial(verdict, cause, [record(loo.solution)], loo.solution, loo)
 
 
-def _full_fits(base: Problem, path: list[Point], settings: Settings) -> Iterator[Solution]:
+def _full_fits(base: FlatProblem, path: list[Point], settings: Settings) -> Iterator[Solution]:
     """Each from its neighbour's, by the method and to the precision that `leave_one_out` wants."""
     tol = np.array(_loop.default_tol(base), base.dtype)
     score_tol = np.array(_driver._POLISH * _refit.resolve_score_tol(base, None), base.dtype)
@@ -75,7 +75,7 @@ def _full_fits(base: Problem, path: list[Point], settings: Settings) -> Iterator
         yield solution
 
 
-def _count_points(problem: Problem, settings: Settings) -> int:
+def _count_points(problem: FlatProblem, settings: Settings) -> int:
     """The points to work on at once. Small dense maxent spends most of its time on its Hessian,
     where it keeps one core busy. Other refits spread over the cores by themselves."""
     fast = isinstance(problem.loss, MaxEnt) and problem.euclidean and settings.solver is None

@@ -18,8 +18,7 @@ from jax import Array
 from jaxmc.loo._ball import Ball, screen
 from jaxmc.loo._lanes import BATCHED_TURN
 from jaxmc.loo._refit import require_convexity
-from jaxmc.problems.flat._certificate import Certificate
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.selection._grid import Point
 from jaxmc.selection._verdict import Trial, Verdict, judge
 from jaxmc.solvers import Solution, Solver, Status, _loop
@@ -43,7 +42,11 @@ class Settings(NamedTuple):
 
 
 def follow(
-    problem: Problem, path: list[Point], examine: Examiner, counted: np.ndarray, settings: Settings
+    problem: FlatProblem,
+    path: list[Point],
+    examine: Examiner,
+    counted: np.ndarray,
+    settings: Settings,
 ) -> Iterator[Trial]:
     """The trial of each point. `counted` marks the rows that `examine` should decide."""
     lanes = problem.weights.shape[:-1]
@@ -73,7 +76,7 @@ def records(solution: Solution, began: float) -> list[dict[str, Any]]:
 
 
 def _trial(
-    base: Problem,
+    base: FlatProblem,
     point: Point,
     start: tuple[Any, ...],
     examine: Examiner,
@@ -114,7 +117,7 @@ def _needed_precision(
 
 @jax.jit
 def _solve_lanes(
-    problem: Problem,
+    problem: FlatProblem,
     method: Method,
     params: Array,
     dual: Array,
@@ -129,7 +132,7 @@ def _solve_lanes(
     return jax.vmap(lane)(problem.weights, params, dual, score_tol)
 
 
-def examiner(rows: Problem, first: int = 0) -> Examiner:
+def examiner(rows: FlatProblem, first: int = 0) -> Examiner:
     """Judges a fit on the rows of a problem, from `first` on. Its features must extend the fit's:
     the same columns, or for a kernel the training rows followed by others."""
     labels = np.asarray(rows.labels)[first:]
@@ -143,7 +146,7 @@ def examiner(rows: Problem, first: int = 0) -> Examiner:
 
 
 @jax.jit
-def _exact_scores(rows: Problem, found: Certificate) -> Ball:
+def _exact_scores(rows: FlatProblem, found: Certificate) -> Ball:
     """The ball of each row's scores under the exact solution: a screen that removes no dual."""
     if found.primal_value.ndim:
         return jax.vmap(functools.partial(_exact_scores, rows))(found)

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxmc.loo import LeaveOneOut
 from jaxmc.models._model import Model
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 from jaxmc.solvers import Solution
 
 
@@ -36,7 +36,7 @@ class Selection:
     """Whether a better point may lie beyond the grid."""
     fits: list[dict[str, Any]] = dataclasses.field(repr=False)
     """A line for each fit, with its point, its fold and its gap."""
-    problem: Problem = dataclasses.field(repr=False)
+    problem: FlatProblem = dataclasses.field(repr=False)
     """At the chosen point, with scaled features and class weights."""
     solution: Solution = dataclasses.field(repr=False)
     model: Model = dataclasses.field(repr=False)

@@ -11,8 +11,8 @@ from jaxmc import _inputs, kernels
 from jaxmc.data.scaling import Method, fit_gamma, fit_scaling, wants_gamma
 from jaxmc.features._candidates import Candidates, as_lists
 from jaxmc.models._model import Scaling
+from jaxmc.problems import FlatProblem
 from jaxmc.problems._make_problem import make_problem
-from jaxmc.problems.flat._problem import Problem
 from jaxmc.selection._weights import checked_weights, with_class_weight
 
 
@@ -70,7 +70,7 @@ def with_intercept(kernel: Any) -> kernels.WithIntercept:
 class Prepared(NamedTuple):
     """A problem of all rows, and how raw rows were mapped to its features."""
 
-    problem: Problem
+    problem: FlatProblem
     scaling: Scaling | None
     kernel: Any
 
@@ -120,7 +120,7 @@ class Training:
         problem = make_problem(x, self._y, C=1.0, kernel=kernel, **self.options)
         return Prepared(self.weighted(problem, weights), scaling, kernel)
 
-    def weighted(self, problem: Problem, weights: np.ndarray) -> Problem:
+    def weighted(self, problem: FlatProblem, weights: np.ndarray) -> FlatProblem:
         """The problem with these (n,) or (lanes, n) weights, times those of the classes."""
         labels = np.asarray(problem.labels)
         lanes = [

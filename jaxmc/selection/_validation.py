@@ -7,9 +7,8 @@ import numpy as np
 import scipy.sparse
 
 from jaxmc import _inputs
+from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.problems._make_problem import _candidates, _per_row, make_problem
-from jaxmc.problems.flat._certificate import Certificate
-from jaxmc.problems.flat._problem import Problem
 from jaxmc.selection._grid import Point
 from jaxmc.selection._path import Examiner, Settings, examiner, follow
 from jaxmc.selection._training import Prepared, Rows, Training, as_rows, is_precomputed
@@ -83,7 +82,9 @@ def _examiner(
     return examiner(both, first)
 
 
-def _uncertified(problem: Problem, values: np.ndarray, labels: np.ndarray, mask: Any) -> Examiner:
+def _uncertified(
+    problem: FlatProblem, values: np.ndarray, labels: np.ndarray, mask: Any
+) -> Examiner:
     """For a precomputed kernel, which does not give the K(x, x) that a bound needs."""
     kernel = vars(problem.features)["kernel"]
     values = np.asarray(kernel.matrix(values, values))

@@ -21,8 +21,8 @@ from jaxmc.loo._refit import require_convexity, require_uniqueness
 from jaxmc.losses import MaxEnt
 from jaxmc.models._model import Model, _is_cost_sensitive
 from jaxmc.models._support import Support
+from jaxmc.problems import FlatProblem
 from jaxmc.problems._make_problem import make_problem
-from jaxmc.problems.flat._problem import Problem
 from jaxmc.selection._leave_one_out import UNDECIDED
 from jaxmc.selection._path import shortfall
 from jaxmc.selection._training import is_precomputed, with_intercept
@@ -131,7 +131,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
         if self.max_iter is not None:
             _inputs.as_count(self.max_iter, "max_iter")
 
-    def _problem(self, X: Any, labels: np.ndarray, weights: np.ndarray, classes: Any) -> Problem:
+    def _problem(
+        self, X: Any, labels: np.ndarray, weights: np.ndarray, classes: Any
+    ) -> FlatProblem:
         kernel = _parameters.make_kernel(self.kernel, self.gamma, self.degree, self.coef0)
         if is_precomputed(kernel) and X.shape[0] != X.shape[1]:
             raise ValueError(f"a precomputed kernel needs a square X, but it has shape {X.shape}")
@@ -159,7 +161,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return problem
 
     def _leave_one_out(
-        self, problem: Problem, solution: solvers.Solution, num_rows: int, width: int
+        self, problem: FlatProblem, solution: solvers.Solution, num_rows: int, width: int
     ) -> LeaveOneOut | None:
         if self.loo is None:
             return None
@@ -173,7 +175,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             _warn(f"Leave-one-out left {left} rows unconverged: {UNDECIDED}", depth=1)
         return dataclasses.replace(loo, solution=_padding.unpadded(loo.solution, num_rows, width))
 
-    def _model(self, problem: Problem, X: Any) -> Model:
+    def _model(self, problem: FlatProblem, X: Any) -> Model:
         """In NumPy, since unpickling would round JAX's arrays to float32 where x64 is off."""
         params, scaling, support = np.asarray(self.solution_.params), None, None
         if isinstance(problem.features, Gram):

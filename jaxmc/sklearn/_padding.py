@@ -15,8 +15,8 @@ from jaxmc.features._sparse import Sparse
 from jaxmc.losses import Loss
 from jaxmc.models._model import Model, probabilities
 from jaxmc.models._support import Support, kernel_scores
+from jaxmc.problems import FlatProblem
 from jaxmc.problems._make_problem import make_problem
-from jaxmc.problems.flat._problem import Problem
 from jaxmc.solvers import Solution
 
 # Problems are padded freely while a product with the parameters stays below this many
@@ -38,7 +38,7 @@ def _power_below(size: float) -> int:
 
 def padded_problem(
     x: Any, y: np.ndarray, *, weights: np.ndarray, num_classes: int, kernel: Any, **options: Any
-) -> Problem:
+) -> FlatProblem:
     """`make_problem` for dense or CSR rows, followed by rows of weight zero."""
     (num_rows, width), classes, base = x.shape, num_classes, kernel
     while isinstance(base, kernels.WithIntercept):

@@ -3,12 +3,11 @@
 import dataclasses
 from typing import ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmc.losses._base import pairing
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 from jaxmc.solvers import _ascent
 from jaxmc.solvers._base import DualSolver
 
@@ -21,7 +20,6 @@ class _State(NamedTuple):
     beta: Array
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Alternating(DualSolver):
     """Alternates a β-weighted solve, by accelerated ascent, with the closed-form update of β.
@@ -32,21 +30,21 @@ class Alternating(DualSolver):
     check_every: ClassVar[int] = 20
     default_max_steps: ClassVar[int] = 100_000
 
-    def init(self, problem: Problem, params: Array, dual: Array) -> _State:
+    def init(self, problem: FlatProblem, params: Array, dual: Array) -> _State:
         return _State(_ascent.begin(problem, dual), first_beta(problem, params))
 
-    def step(self, problem: Problem, state: _State) -> _State:
+    def step(self, problem: FlatProblem, state: _State) -> _State:
         return state._replace(ascent=_ascent.step(problem, state.ascent, state.beta))
 
-    def advance(self, problem: Problem, state: _State, steps: Array) -> _State:
+    def advance(self, problem: FlatProblem, state: _State, steps: Array) -> _State:
         beta = next_beta(problem, state.beta, state.ascent.vector, state.ascent.dual)
         return super().advance(problem, state._replace(beta=beta), steps)
 
-    def propose(self, problem: Problem, state: _State) -> tuple[Array, Array]:
+    def propose(self, problem: FlatProblem, state: _State) -> tuple[Array, Array]:
         return problem.features.lower(state.ascent.vector) * state.beta, state.ascent.dual
 
 
-def first_beta(problem: Problem, params: Array) -> Array:
+def first_beta(problem: FlatProblem, params: Array) -> Array:
     """The β to start from; uniform at W = 0."""
     if problem.euclidean:
         return jnp.ones(problem.num_blocks, problem.dtype)
@@ -54,14 +52,14 @@ def first_beta(problem: Problem, params: Array) -> Array:
     return problem.regularizer.beta(jnp.maximum(lengths, _LEAST_SHARE * lengths.max()))
 
 
-def loss_gap(problem: Problem, dual: Array, violations: Array) -> Array:
+def loss_gap(problem: FlatProblem, dual: Array, violations: Array) -> Array:
     """The losses' part of the gap, without any allowance for rounding."""
     loss = problem.row_loss
     gaps = loss.value(violations) - pairing(dual, violations) + loss.potential(dual)
     return (problem.row_costs * gaps).sum()
 
 
-def next_beta(problem: Problem, beta: Array, vector: Array, dual: Array) -> Array:
+def next_beta(problem: FlatProblem, beta: Array, vector: Array, dual: Array) -> Array:
     """The β of W = βV(a), once the weighted solve's gap is below what this β costs."""
     if problem.euclidean:
         return beta

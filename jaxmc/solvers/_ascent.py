@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 from jaxmc.solvers._base import select
 
 
@@ -24,19 +24,19 @@ class Ascent(NamedTuple):
     """The curvature of the objective, as a multiple of each row's own."""
 
 
-def begin(problem: Problem, dual: Array) -> Ascent:
+def begin(problem: FlatProblem, dual: Array) -> Ascent:
     """At rest at this dual."""
     one, vector = jnp.ones((), problem.dtype), problem.dual_vector(dual)
     return Ascent(vector, dual, vector, dual, one, one * problem.num_rows)
 
 
-def own_curvatures(problem: Problem) -> Array:
+def own_curvatures(problem: FlatProblem) -> Array:
     """C·s_i·K_ii. Rows without features or weight get a little, so that their steps are finite."""
     own = problem.row_costs * problem.features.norms**2
     return jnp.maximum(own, jnp.where(own.any(), 1e-6 * own.mean(), 1e-6))
 
 
-def primal_vector(problem: Problem, vector: Array, beta: Array | None = None) -> Array:
+def primal_vector(problem: FlatProblem, vector: Array, beta: Array | None = None) -> Array:
     """W = βV, by default with the β of V."""
     if problem.euclidean:
         return vector
@@ -45,7 +45,7 @@ def primal_vector(problem: Problem, vector: Array, beta: Array | None = None) ->
     )
 
 
-def step(problem: Problem, state: Ascent, beta: Array | None = None) -> Ascent:
+def step(problem: FlatProblem, state: Ascent, beta: Array | None = None) -> Ascent:
     """A step on D_β, or without `beta` on D."""
     features, costs, own = problem.features, problem.row_costs, own_curvatures(problem)
     size = 1 / (state.smoothness * own)

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc.problems.flat._certificate import Certificate
-from jaxmc.problems.flat._problem import Problem
+from jaxmc._part import Part
+from jaxmc.problems import Certificate, FlatProblem
 
 Goal = Callable[[Certificate], Array]
 
@@ -33,7 +33,10 @@ class Status(enum.IntEnum):
             "Raise max_steps, scale the features, or use the default solver.",
             "This precision cannot prove more: loosen the tolerance, or use float64.",
             "A value overflowed: lower the learning rate, or scale the features.",
-            "Nothing is proved: a Composite must be convex, and a kernel positive semidefinite.",
+            (
+                "Nothing is proved: a loss must be convex and agree with its dual, and a kernel "
+                "positive semidefinite."
+            ),
         )[self]
 
 
@@ -62,17 +65,25 @@ class Solution:
         return self.status == int(Status.CONVERGED)
 
 
-class Solver(abc.ABC):
-    """An update rule. It only proposes iterates: one shared loop certifies them and stops."""
+class Solver(Part):
+    """An update rule. It only proposes iterates: one shared loop certifies them, keeps the best
+    and stops. So no solver can make a result wrong.
 
-    check_every: ClassVar[int]
-    default_max_steps: ClassVar[int]
+    A subclass writes `init`, `step` and `propose`, which must be traceable. docs/extending.md has
+    an example.
+    """
+
+    check_every: ClassVar[int] = 10
+    """The steps between two certificates."""
+    default_max_steps: ClassVar[int] = 10_000
     estimates: ClassVar[bool] = False
-    """Whether its steps cost so much less than a certificate that it guesses when one is due."""
+    """Whether `pursue` guesses when a certificate is due. A start at zero is then not certified."""
+    paired: ClassVar[bool] = False
+    """Whether it proposes a dual together with that dual's own parameters. A smooth loss is then
+    judged by that dual, and not only by its gradient."""
 
     def require(self, problem: Any) -> None:
-        """Refuses a problem that this solver cannot take, before any tracing."""
-        del problem
+        """Raises `ValueError` for a problem that this solver cannot take, before any tracing."""
 
     @abc.abstractmethod
     def init(self, problem: Any, params: Array, dual: Array) -> Any:
@@ -84,7 +95,7 @@ class Solver(abc.ABC):
 
     @abc.abstractmethod
     def propose(self, problem: Any, state: Any) -> tuple[Array, Array]:
-        """The parameters and the dual to certify."""
+        """The parameters and the dual to certify. A smooth loss needs no dual, so zeros will do."""
 
     def advance(self, problem: Any, state: Any, steps: Array) -> Any:
         """The state for the next check, `steps` updates later."""
@@ -93,20 +104,32 @@ class Solver(abc.ABC):
     def pursue(
         self, problem: Any, state: Any, steps: Array, goal: Goal
     ) -> tuple[Any, Array, Array]:
-        """`_advance`, which may stop early if the goal seems met. It returns the steps taken too,
+        """`advance`, which may stop early if the goal seems met. It returns the steps taken too,
         and whether another method would be faster from here."""
-        del goal
         return self.advance(problem, state, steps), steps, jnp.array(False)
 
 
-class DualSolver(Solver):
+class FlatSolver(Solver):
+    """A solver that holds a number for each candidate."""
+
+    def require(self, problem: Any) -> None:
+        if not isinstance(problem, FlatProblem):
+            raise ValueError(
+                "label sequences take the default solver or jaxmc.solvers.Primal(optimizer), but "
+                f"got a {type(self).__name__}: the other solvers hold a number for each candidate, "
+                "and labellings are never listed"
+            )
+
+
+class DualSolver(FlatSolver):
     """A solver that needs the loss's conjugate."""
 
-    def require(self, problem: Problem) -> None:
+    def require(self, problem: Any) -> None:
+        super().require(problem)
         if not problem.loss.has_dual:
             raise ValueError(
-                f"{type(self).__name__} needs a dual, which Composite lacks: use Newton() or "
-                "Primal(optimizer)"
+                f"{type(self).__name__} needs a dual, which {type(problem.loss).__name__} lacks: "
+                "use Newton() or Primal(optimizer)"
             )
 
 

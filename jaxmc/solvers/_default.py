@@ -3,22 +3,28 @@
 import dataclasses
 from typing import ClassVar
 
-import jax
+import optax
 
+from jaxmc._numerics.pytree import register_variant
 from jaxmc.features._dense import Dense
 from jaxmc.hessians import _lists
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem, Problem
+from jaxmc.solvers._alternating import Alternating
 from jaxmc.solvers._base import Solver
+from jaxmc.solvers._chain._frank_wolfe import FrankWolfe
+from jaxmc.solvers._chain._quasi_newton import QuasiNewton
 from jaxmc.solvers._coordinate_ascent import CoordinateAscent
 from jaxmc.solvers._decomposition import Decomposition
 from jaxmc.solvers._newton import Newton
+from jaxmc.solvers._primal import Primal
 
+_LBFGS = Primal(optax.lbfgs())
 _MAX_NEWTON_KERNEL_ROWS = 1024
 # Below this n·d·c, Newton's method alone takes less time than compiling a second solver.
 _LEAST_RELAY_WORK = 2**19
 
 
-@jax.tree_util.register_static
+@register_variant
 @dataclasses.dataclass(frozen=True)
 class Relay:
     """`first` on a CPU for as long as its gap falls quickly, and then `second`.
@@ -38,6 +44,10 @@ Method = Solver | Relay
 def default_method(problem: Problem) -> Method:
     """The fastest method for one fit. docs/fitting.md has this rule as a table."""
     features, smooth = problem.features, problem.loss.smooth
+    if not isinstance(problem, FlatProblem):
+        return QuasiNewton() if smooth else FrankWolfe()
+    if not problem.loss.provides("curvature"):
+        return Alternating() if problem.loss.has_dual else _LBFGS
     if features.implicit:
         large = problem.num_rows > _MAX_NEWTON_KERNEL_ROWS
         return Decomposition() if large and not smooth else Newton()

@@ -3,16 +3,14 @@
 import dataclasses
 from typing import ClassVar
 
-import jax
 from jax import Array
 
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 from jaxmc.solvers import _ascent
 from jaxmc.solvers._ascent import Ascent
 from jaxmc.solvers._base import DualSolver
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class DualAscent(DualSolver):
     """Accelerated projected ascent on the dual. A step is two matrix products and a prox."""
@@ -20,16 +18,16 @@ class DualAscent(DualSolver):
     check_every: ClassVar[int] = 20
     default_max_steps: ClassVar[int] = 100_000
 
-    def require(self, problem: Problem) -> None:
+    def require(self, problem: FlatProblem) -> None:
         super().require(problem)
         advice = "at 1 the complete dual is not smooth, so use Newton() or Alternating()"
         problem.require_strong_convexity("DualAscent", advice)
 
-    def init(self, problem: Problem, params: Array, dual: Array) -> Ascent:
+    def init(self, problem: FlatProblem, params: Array, dual: Array) -> Ascent:
         return _ascent.begin(problem, dual)
 
-    def step(self, problem: Problem, state: Ascent) -> Ascent:
+    def step(self, problem: FlatProblem, state: Ascent) -> Ascent:
         return _ascent.step(problem, state)
 
-    def propose(self, problem: Problem, state: Ascent) -> tuple[Array, Array]:
+    def propose(self, problem: FlatProblem, state: Ascent) -> tuple[Array, Array]:
         return problem.features.lower(_ascent.primal_vector(problem, state.vector)), state.dual

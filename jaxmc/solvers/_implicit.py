@@ -19,19 +19,20 @@ from jaxmc._inputs import is_traced
 from jaxmc._numerics.rounding import root
 from jaxmc.hessians._conjugate_gradients import hessian_times
 from jaxmc.hessians._quadratic import Quadratic
-from jaxmc.problems.flat._problem import Problem, primal_objective
+from jaxmc.problems import FlatProblem
+from jaxmc.problems._objectives import primal_objective
 from jaxmc.solvers._base import Solution
 from jaxmc.solvers._newton import solve_system
 
 _MAX_RESTARTS = 20
 
 
-def with_derivatives(problem: Problem, solution: Solution) -> Solution:
+def with_derivatives(problem: Any, solution: Solution) -> Solution:
     """The solution of `stop_gradient(problem)`, as a function of `problem`."""
     return _attach(_obstacle(problem), jax.tree.map(jnp.copy, problem), solution)
 
 
-def _obstacle(problem: Problem) -> str | None:
+def _obstacle(problem: FlatProblem) -> str | None:
     if not problem.loss.smooth:
         return (
             f"{type(problem.loss).__name__} is not smooth, so its solution has kinks and no "
@@ -43,7 +44,7 @@ def _obstacle(problem: Problem) -> str | None:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _attach(obstacle: str | None, problem: Problem, solution: Solution) -> Solution:
+def _attach(obstacle: str | None, problem: FlatProblem, solution: Solution) -> Solution:
     del obstacle, problem
     return solution
 
@@ -61,7 +62,9 @@ def _attach_jvp(obstacle: str | None, primals: Any, tangents: Any) -> tuple[Solu
 
 @generic
 @jax.jit
-def changes(problem: Problem, params: Array, tangent: Problem) -> tuple[Array, Array, Array]:
+def changes(
+    problem: FlatProblem, params: Array, tangent: FlatProblem
+) -> tuple[Array, Array, Array]:
     """Those of the parameters, the dual and the objective."""
     push = jax.jvp(lambda problem: _residual(problem, params), (problem,), (tangent,))[1]
     change = jax.lax.custom_linear_solve(
@@ -70,29 +73,29 @@ def changes(problem: Problem, params: Array, tangent: Problem) -> tuple[Array, A
         *_inverses(*jax.lax.stop_gradient((problem, params))),
     )
 
-    def outputs(problem: Problem, params: Array) -> tuple[Array, Array]:
+    def outputs(problem: FlatProblem, params: Array) -> tuple[Array, Array]:
         scores = problem.features.scores(problem.features.lift(params))
         return _dual(problem, scores), primal_objective(problem, params)
 
     return change, *jax.jvp(outputs, (problem, params), (tangent, change))[1]
 
 
-def _dual(problem: Problem, scores: Array) -> Array:
+def _dual(problem: FlatProblem, scores: Array) -> Array:
     return problem.row_loss.maximizer(problem.violations(scores))
 
 
-def _residual(problem: Problem, params: Array) -> Array:
+def _residual(problem: FlatProblem, params: Array) -> Array:
     features = problem.features
     vector = features.lift(params)
     return _balance(problem, params, features.inner(vector, vector), features.scores(vector))
 
 
-def _balance(problem: Problem, params: Array, squares: Array, scores: Array) -> Array:
+def _balance(problem: FlatProblem, params: Array, squares: Array, scores: Array) -> Array:
     pull = problem.features.combine(problem.coefficients(_dual(problem, scores)))
     return params / problem.regularizer.beta(root(squares)) - pull
 
 
-def _inverses(problem: Problem, params: Array) -> tuple[Callable, Callable]:
+def _inverses(problem: FlatProblem, params: Array) -> tuple[Callable, Callable]:
     """The solvers of J and of its transpose, as `custom_linear_solve` takes them."""
     features = problem.features
 
@@ -121,7 +124,7 @@ def _inverses(problem: Problem, params: Array) -> tuple[Callable, Callable]:
     )
 
 
-def _solve(problem: Problem, vector: Array, right: Array) -> Array:
+def _solve(problem: FlatProblem, vector: Array, right: Array) -> Array:
     """The Hessian's inverse times a vector; NaN if it cannot be found to a few digits."""
     features, one = problem.features, jnp.ones((), problem.dtype)
     violations = problem.violations(features.scores(vector))

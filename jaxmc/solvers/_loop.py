@@ -10,14 +10,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmc import _inputs
-from jaxmc._dispatch import generic
 from jaxmc._numerics.rounding import is_double
 from jaxmc._numerics.serial import when
-from jaxmc.problems._objectives import certify
-from jaxmc.problems.flat._certificate import Certificate, certify_ascent
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import Certificate, Problem
 from jaxmc.solvers._base import Goal, Solution, Solver, Status, select
-from jaxmc.solvers._coordinate_ascent import CoordinateAscent
 from jaxmc.solvers._default import Method, Relay, default_method
 
 _RUNNING, _HANDED_OVER = -1, -2
@@ -38,7 +34,6 @@ def resolve_tol(problem: Problem, tol: ArrayLike | None) -> Array:
     return checked
 
 
-@generic
 def resolve(
     problem: Problem, solver: Solver | None, max_steps: ArrayLike | None
 ) -> tuple[Method, Array]:
@@ -55,26 +50,15 @@ def resolve(
     return method, _inputs.as_count(cap, "max_steps")
 
 
-@generic
 def starting_point(problem: Problem, init: Solution | None) -> tuple[Any, Any]:
     """The parameters and dual of `init` in the problem's precision, or zeros."""
-    shapes = problem.params_shape, problem.dual_shape
     if init is None:
+        shapes = problem.params_shape, problem.dual_shape
         return np.zeros(shapes[0], problem.dtype), np.zeros(shapes[1], problem.dtype)
     if not isinstance(init, Solution):
         raise ValueError(f"the starting point must be a Solution, but got a {type(init).__name__}")
-    if (found := (init.params.shape, init.dual.shape)) != shapes:
-        raise ValueError(
-            f"the solution is of another problem: its params and dual have shapes {found}, "
-            f"and this problem needs {shapes}"
-        )
-    return init.params.astype(problem.dtype), init.dual.astype(problem.dtype)
-
-
-@generic
-def feasible(problem: Problem, dual: Array) -> Array:
-    """A feasible dual, which is this one if it was."""
-    return problem.row_loss.clip(problem.on_rivals(dual))
+    params, dual = problem.start_from(init.params, init.dual)
+    return params.astype(problem.dtype), dual.astype(problem.dtype)
 
 
 @jax.jit
@@ -92,14 +76,16 @@ def solve_to(
     The status speaks of the gap alone.
     """
 
-    def small_gap(found: Certificate) -> Array:
-        gap, value = found.gap(problem), found.primal_value
+    def small_gap(certificate: Certificate) -> Array:
+        gap, value = certificate.gap(problem), certificate.primal_value
         # No gap is small beside P = 0, but no P is smaller.
-        return jnp.isfinite(gap) & ((gap <= tol * abs(value)) | ((value == 0) & at_floor(found)))
+        return jnp.isfinite(gap) & (
+            (gap <= tol * abs(value)) | ((value == 0) & certificate.at_floor)
+        )
 
-    def goal(found: Certificate) -> Array:
-        radius = found.params_radius()
-        return small_gap(found) & (
+    def goal(certificate: Certificate) -> Array:
+        radius = certificate.params_radius()
+        return small_gap(certificate) & (
             (radius * problem.reach.max() <= score_tol) | jnp.isinf(score_tol)
         )
 
@@ -134,10 +120,10 @@ def run(
 
     def finish(ended: tuple[Certificate, Array, Array]) -> tuple[Certificate, Array, Array]:
         best, steps, _ = ended
-        found, more, status = _run(
+        certificate, more, status = _run(
             problem, method.second, best.params, best.dual, goal, max_steps - steps
         )
-        return found, steps + more, status
+        return certificate, steps + more, status
 
     unstarted = Certificate.blank(problem)._replace(params=params, dual=dual)
     ended = jax.lax.platform_dependent(
@@ -157,8 +143,7 @@ def _run(
     hopeful: Array | bool = True,
     relay: bool = False,
 ) -> tuple[Certificate, Array, Array]:
-    dual = feasible(problem, dual)
-    judge = certify_ascent if isinstance(solver, CoordinateAscent) else certify
+    dual = problem.feasible(dual)
     check_start = hopeful | (max_steps == 0) | (not solver.estimates)
 
     def check(progress: _Progress) -> _Progress:
@@ -167,15 +152,16 @@ def _run(
         at_start = first & check_start
         steps = jnp.where(at_start, 0, jnp.minimum(solver.check_every, max_steps - progress.steps))
         state, steps, slow = solver.pursue(problem, progress.state, steps, goal)
-        found = judge(problem, *select(at_start, (params, dual), solver.propose(problem, state)))
-        finite = jnp.isfinite(found.scaled_gap) & jnp.isfinite(found.primal_value)
-        met = finite & found.convex & goal(found)
-        better = first | met | (finite & (found.scaled_gap < progress.best.scaled_gap))
-        best = select(better, found, progress.best)._replace(convex=found.convex)
+        proposal = select(at_start, (params, dual), solver.propose(problem, state))
+        certificate = problem.certify(proposal[0], proposal[1], solver.paired)
+        finite = jnp.isfinite(certificate.scaled_gap) & jnp.isfinite(certificate.primal_value)
+        met = finite & certificate.convex & goal(certificate)
+        better = first | met | (finite & (certificate.scaled_gap < progress.best.scaled_gap))
+        best = select(better, certificate, progress.best)._replace(convex=certificate.convex)
         best_check = jnp.where(better, progress.checks, progress.best_check)
 
         stalled = progress.checks - best_check > jnp.maximum(_PATIENCE, progress.checks // 4)
-        floor = at_floor(best) | (stalled & (best.scaled_gap <= 100 * best.noise))
+        floor = best.at_floor | (stalled & (best.scaled_gap <= 100 * best.noise))
         steps += progress.steps
         status = jnp.int32(_RUNNING)
         for reached, reason in (
@@ -183,7 +169,7 @@ def _run(
             (steps >= max_steps, Status.STEP_CAP),
             (floor, Status.ROUNDING_FLOOR),
             (~finite, Status.NON_FINITE),
-            (~found.convex, Status.NOT_CONVEX),
+            (~certificate.convex, Status.NOT_CONVEX),
             (met, Status.CONVERGED),
         ):
             status = jnp.where(reached, int(reason), status)
@@ -196,20 +182,17 @@ def _run(
     return end.best, end.steps, end.status
 
 
-def at_floor(found: Certificate) -> Array:
-    """Whether the gap is little more than its allowance for rounding."""
-    return found.scaled_gap <= 1.5 * found.noise
-
-
-def as_solution(problem: Problem, found: Certificate, steps: Array, status: Array) -> Solution:
+def as_solution(
+    problem: Problem, certificate: Certificate, steps: Array, status: Array
+) -> Solution:
     """The public form of a certificate."""
-    gap = found.gap(problem)
+    gap = certificate.gap(problem)
     known = jnp.isfinite(gap)
     return Solution(
-        params=found.params,
-        dual=found.dual,
-        primal_value=found.primal_value,
-        dual_value=jnp.where(known, found.primal_value - gap, -jnp.inf),
+        params=certificate.params,
+        dual=certificate.dual,
+        primal_value=certificate.primal_value,
+        dual_value=jnp.where(known, certificate.primal_value - gap, -jnp.inf),
         gap=jnp.where(known, gap, jnp.inf),
         steps=steps,
         status=status,

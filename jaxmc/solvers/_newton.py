@@ -21,8 +21,8 @@ from jaxmc.hessians import _dense, _lists
 from jaxmc.hessians._conjugate_gradients import mean_moments, solve_iteratively, uses_moments
 from jaxmc.hessians._quadratic import Quadratic
 from jaxmc.losses._base import Curvature
-from jaxmc.problems.flat._problem import Problem
-from jaxmc.solvers._base import Solver
+from jaxmc.problems import FlatProblem
+from jaxmc.solvers._base import FlatSolver
 
 _GAIN_GROWTH = 3.0
 # Conjugate gradients beat factorising above these many parameters.
@@ -47,9 +47,8 @@ class _State(NamedTuple):
     steps: Array | None = None
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Newton(Solver):
+class Newton(FlatSolver):
     """Newton's method with a line search; for non-smooth losses, inside an augmented Lagrangian.
 
     The number of steps depends little on lam or on the scale of the features. The linear systems
@@ -59,7 +58,15 @@ class Newton(Solver):
     check_every: ClassVar[int] = 1
     default_max_steps: ClassVar[int] = 1000
 
-    def init(self, problem: Problem, params: Array, dual: Array) -> _State:
+    def require(self, problem: FlatProblem) -> None:
+        super().require(problem)
+        if not problem.loss.provides("curvature"):
+            raise ValueError(
+                f"Newton needs the method curvature, which {type(problem.loss).__name__} lacks: "
+                "use the default solver"
+            )
+
+    def init(self, problem: FlatProblem, params: Array, dual: Array) -> _State:
         vector = problem.features.lift(params)
         violations = problem.violations(problem.features.scores(vector))
         if problem.loss.smooth:
@@ -72,7 +79,7 @@ class Newton(Solver):
         gain = 1 / jnp.maximum(stiffness / 8, 1)
         return _State(vector, dual, dual + gain * violations, dual, gain)
 
-    def step(self, problem: Problem, state: _State) -> _State:
+    def step(self, problem: FlatProblem, state: _State) -> _State:
         loss, costs = problem.row_loss, problem.row_costs
 
         def respond(point: Array) -> Array:
@@ -104,7 +111,7 @@ class Newton(Solver):
         )
         return state if loss.smooth else _move_anchor(problem, state)
 
-    def propose(self, problem: Problem, state: _State) -> tuple[Array, Array]:
+    def propose(self, problem: FlatProblem, state: _State) -> tuple[Array, Array]:
         params = problem.features.lower(state.vector)
         if problem.features.implicit and not problem.loss.smooth:
             params = jnp.where(problem.coefficients(state.dual).any(1, keepdims=True), params, 0)
@@ -112,7 +119,7 @@ class Newton(Solver):
 
 
 def _solve(
-    problem: Problem, quadratic: Quadratic, state: _State, curvature: Curvature, gradient: Array
+    problem: FlatProblem, quadratic: Quadratic, state: _State, curvature: Curvature, gradient: Array
 ) -> Array:
     """The Hessian's inverse times the gradient."""
     inner = problem.features.inner
@@ -122,13 +129,13 @@ def _solve(
     return solve_system(problem, quadratic, curvature, state.gain, gradient, tol, state.moments)
 
 
-def _is_direct(problem: Problem) -> bool:
+def _is_direct(problem: FlatProblem) -> bool:
     largest = _SMOOTH_DIRECT_SIZE if problem.loss.smooth else _HINGE_DIRECT_SIZE
     return _dense.can_store(problem) and problem.features.width * problem.num_classes <= largest
 
 
 def solve_system(
-    problem: Problem,
+    problem: FlatProblem,
     quadratic: Quadratic,
     curvature: Curvature,
     gain: Array,
@@ -188,7 +195,7 @@ def _line_search(
     return end.length, end.dual
 
 
-def _move_anchor(problem: Problem, state: _State) -> _State:
+def _move_anchor(problem: FlatProblem, state: _State) -> _State:
     """Starts the next subproblem, once the error of this one is below the progress that it made."""
     costs, eps = problem.row_costs, jnp.finfo(problem.dtype).eps
     beta = problem.regularizer.beta(problem.block_lengths(state.vector))

@@ -1,7 +1,6 @@
 """Any optax optimiser on P(W), with a dual carried along to certify it."""
 
 import dataclasses
-import functools
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -9,18 +8,17 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxmc._dispatch import generic
-from jaxmc.problems._objectives import primal_objective
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem, Problem
 from jaxmc.solvers._alternating import Alternating
 from jaxmc.solvers._base import Solver, select
+from jaxmc.solvers._chain._frank_wolfe import FrankWolfe
 
 
-@generic
-def companion(problem: Problem) -> Solver:
-    """The dual solver that runs beside the optimiser."""
-    del problem
-    return Alternating()
+def _companion(problem: Problem) -> Solver | None:
+    """The dual solver that runs beside the optimiser. A smooth loss gives its own dual."""
+    if problem.loss.smooth:
+        return None
+    return Alternating() if isinstance(problem, FlatProblem) else FrankWolfe()
 
 
 class _State(NamedTuple):
@@ -33,7 +31,6 @@ class _State(NamedTuple):
     """The state of the dual solver."""
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Primal(Solver):
     """Full-batch steps of an optax optimiser, such as `optax.lbfgs()` or `optax.adam(1e-2)`.
@@ -55,16 +52,17 @@ class Primal(Solver):
             )
 
     def init(self, problem: Problem, params: Array, dual: Array) -> _State:
+        companion = _companion(problem)
         return _State(
             params=params,
-            value=primal_objective(problem, params),
+            value=problem.primal_value(params),
             iterate=params,
             optimizer_state=jax.tree.map(jnp.asarray, self.optimizer.init(params)),
-            companion=companion(problem).init(problem, params, dual),
+            companion=companion and companion.init(problem, params, dual),
         )
 
     def step(self, problem: Problem, state: _State) -> _State:
-        objective = functools.partial(primal_objective, problem)
+        objective = problem.primal_value
         value, grad = jax.value_and_grad(objective)(state.iterate)
         updates, optimizer_state = optax.with_extra_args_support(self.optimizer).update(
             grad, state.optimizer_state, state.iterate, value=value, grad=grad, value_fn=objective
@@ -76,14 +74,16 @@ class Primal(Solver):
 
     def advance(self, problem: Problem, state: _State, steps: Array) -> _State:
         state = super().advance(problem, state, steps)
-        if problem.loss.smooth:
+        if (companion := _companion(problem)) is None:
             return state._replace(params=state.iterate)
-        value = primal_objective(problem, state.iterate)
+        value = problem.primal_value(state.iterate)
         # A non-finite iterate is passed on, so that the loop reports it.
         worse = jnp.isfinite(value) & (value > state.value)
         params, value = select(worse, (state.params, state.value), (state.iterate, value))
-        beside = companion(problem).advance(problem, state.companion, steps)
+        beside = companion.advance(problem, state.companion, steps)
         return state._replace(params=params, value=value, companion=beside)
 
     def propose(self, problem: Problem, state: _State) -> tuple[Array, Array]:
-        return state.params, companion(problem).propose(problem, state.companion)[1]
+        if (companion := _companion(problem)) is None:
+            return state.params, jnp.zeros(problem.dual_shape, problem.dtype)
+        return state.params, companion.propose(problem, state.companion)[1]

@@ -19,7 +19,7 @@ from jax.typing import ArrayLike
 from jaxmc._numerics.pytree import register_variant
 from jaxmc.features._sharded import AXIS, BY_ROW, WHOLE, Sharded, ShardedLists
 from jaxmc.features._split import splitter
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 from jaxmc.solvers._alternating import Alternating
 from jaxmc.solvers._base import Solution, Solver
 from jaxmc.solvers._dual_ascent import DualAscent
@@ -30,8 +30,8 @@ from jaxmc.solvers._primal import Primal
 
 def require_shardable(problem: Any, solver: Solver | None) -> None:
     """Refuses a storage or a solver whose rows cannot be split over devices."""
-    if not isinstance(problem, Problem) or problem.features.implicit:
-        kind = "a kernel" if isinstance(problem, Problem) else "label sequences"
+    if not isinstance(problem, FlatProblem) or problem.features.implicit:
+        kind = "a kernel" if isinstance(problem, FlatProblem) else "label sequences"
         raise ValueError(
             f"a fit with {kind} cannot be sharded: dense features, sparse features and candidate "
             "lists can. Run it on one device."
@@ -46,7 +46,7 @@ def require_shardable(problem: Any, solver: Solver | None) -> None:
 
 
 def solve_sharded(
-    problem: Problem,
+    problem: FlatProblem,
     solver: Solver | None,
     devices: Sequence[Any],
     *,
@@ -70,7 +70,7 @@ def solve_sharded(
 
 @register_variant
 @dataclasses.dataclass(frozen=True)
-class _Padded(Problem):
+class _Padded(FlatProblem):
     """A problem with further rows of zero weight, which do not count in n.
 
     Rescaling lam instead would round it, and the gap would be that of a slightly different problem.
@@ -83,7 +83,7 @@ class _Padded(Problem):
         valid = (self.weights >= 0) & (self.lam > 0)
         return jnp.where(valid, self.weights / self.lam / self.real_rows, jnp.nan)
 
-    def objective(self, losses: Array, penalty: Array) -> Array:
+    def objective(self, losses: Array, penalty: ArrayLike) -> Array:
         return (self.weights * losses).sum() / self.real_rows + self.lam * penalty
 
 
@@ -93,7 +93,7 @@ def _mesh(devices: Sequence[Any]) -> Mesh:
     return Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
 
 
-def _shard(problem: Problem, mesh: Mesh) -> _Padded:
+def _shard(problem: FlatProblem, mesh: Mesh) -> _Padded:
     """Pads with copies of the last row, which are valid whatever the mask and the storage."""
     count = problem.num_rows
     places = np.arange(-(-count // mesh.size) * mesh.size).reshape(mesh.size, -1)
@@ -149,7 +149,7 @@ def _local(array: Array) -> Any:
 
 @functools.partial(jax.jit, static_argnames="mesh")
 def _solve(
-    problem: Problem, solver: Solver, tol: Array, max_steps: Array, mesh: Mesh
+    problem: FlatProblem, solver: Solver, tol: Array, max_steps: Array, mesh: Mesh
 ) -> tuple[Solution, Any]:
     """The solution without its dual, whole on every device; and the dual, by row."""
 

@@ -5,7 +5,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxmc import _inputs
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import Problem
 from jaxmc.solvers._base import Solution, Solver
 from jaxmc.solvers._implicit import with_derivatives
 from jaxmc.solvers._loop import resolve, resolve_tol, solve_to, starting_point

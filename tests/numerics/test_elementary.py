@@ -13,7 +13,6 @@ from reference import FURTHER, LOSSES, make_case
 import jaxmc
 from jaxmc._numerics import elementary, rounding
 from jaxmc.loo import _result
-from jaxmc.problems import _objectives
 
 POINTS = 100_000
 WIDE = np.longdouble
@@ -191,7 +190,7 @@ def test_the_bounds_of_a_loss_use_measured_functions(loss):
     def bounds(params, dual):
         gap = None if loss == "composite" else jaxmc.duality_gap(problem, params, dual)
         held_out = _result._read_scores(problem, dual, dual[:, 0])
-        return _objectives.certify(problem, params, dual), gap, held_out
+        return problem.certify(params, dual), gap, held_out
 
     assert not unmeasured(jax.make_jaxpr(bounds)(np.zeros((4, 4)), np.zeros((30, 4))))
 

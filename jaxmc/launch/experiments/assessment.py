@@ -12,7 +12,6 @@ from jaxmc.launch.inputs.examples import best, margins
 from jaxmc.launch.inputs.job import Job
 from jaxmc.launch.reports.description import Fitted
 from jaxmc.loo import _ball
-from jaxmc.problems._objectives import certify
 from jaxmc.problems.chain import _held_out
 from jaxmc.solvers import Solution
 
@@ -42,7 +41,7 @@ def assess(job: Job, fitted: Fitted, with_proof: bool) -> Assessment:
 @jax.jit
 def _judge(problem: jaxmc.Problem, solution: Solution, scores: Array) -> tuple[Array, Array]:
     """Each row's loss, and the prediction of the exact solution where it is proved, or else −1."""
-    found = certify(problem, solution.params, solution.dual)
+    found = problem.certify(solution.params, solution.dual)
     # With no dual to remove, the ball of every row is the one that holds the full solution.
     ball = _ball.screen(problem, found._replace(dual=jnp.zeros_like(found.dual)))
     proved = _ball.is_certified(ball.scores, ball.score_error, problem.mask)
@@ -54,7 +53,7 @@ def _judge(problem: jaxmc.Problem, solution: Solution, scores: Array) -> tuple[A
 
 @jax.jit
 def _judge_sequences(problem: Any, solution: Solution) -> tuple[Array, ...]:
-    found = certify(problem, solution.params, solution.dual)
+    found = problem.certify(solution.params, solution.dual)
     radius = found.params_radius()
 
     def judge(row: Array) -> tuple[Array, ...]:

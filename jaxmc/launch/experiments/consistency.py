@@ -17,7 +17,6 @@ from jaxmc.launch.reports import description
 from jaxmc.launch.reports.report import Report, numbers
 from jaxmc.launch.runtime.site import Site
 from jaxmc.loo._ball import Ball
-from jaxmc.problems._objectives import certify
 from jaxmc.selection._path import _exact_scores
 
 __all__ = ["files", "prepare", "run"]
@@ -46,7 +45,7 @@ def run(job: Job, site: Site) -> Report:
 
 @jax.jit
 def _scores(problem: jaxmc.Problem, solution: jaxmc.Solution) -> Ball:
-    found = certify(problem, solution.params, solution.dual)
+    found = problem.certify(solution.params, solution.dual)
     ball, sound = _exact_scores(problem, found), found.convex & jnp.isfinite(solution.gap)
     return ball._replace(score_error=jnp.where(sound, ball.score_error, jnp.inf))
 

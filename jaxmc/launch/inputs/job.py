@@ -17,7 +17,7 @@ from jaxmc.launch.inputs.kinds import make_examples
 from jaxmc.launch.inputs.memory import check_memory
 from jaxmc.launch.inputs.problem import make_kernel, make_problem, make_solver, require_pairing
 from jaxmc.models._model import Scaling
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 
 
 class BadDataError(ValueError):
@@ -37,7 +37,7 @@ class Job:
     """
 
     config: Config
-    problem: Problem
+    problem: FlatProblem
     solver: solvers.Solver | None
     sharded: bool
     train: Examples

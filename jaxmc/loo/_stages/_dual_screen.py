@@ -19,8 +19,8 @@ from jaxmc.loo._ball import Ball, certified_ball
 from jaxmc.loo._job import Job
 from jaxmc.loo._lanes import CHUNK, count_lanes, count_threads, in_chunks, in_lanes
 from jaxmc.loo._stages._working_set import Pairs, WorkingSet, to_device
-from jaxmc.problems.flat._certificate import Certificate, amend, amend_support
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import Certificate, FlatProblem
+from jaxmc.problems.flat._certificate import amend, amend_support
 
 _SIZE_PER_FREE_PAIR = 1.25
 # Over-relaxed ADMM. The penalty is relative to the diagonal of Q.
@@ -68,7 +68,7 @@ def screen_rows(job: Job, pairs: Pairs) -> None:
         job.record(chunk, balls, refitted=False)
 
 
-def _moves(problem: Problem, shared: _Shared, rows: Array, alphas: Array) -> Array:
+def _moves(problem: FlatProblem, shared: _Shared, rows: Array, alphas: Array) -> Array:
     """For each removed row, moves u of mass that nearly minimise the squared radius of its ball,
     slope·u + ‖ΔV(u) - φ(x_k) ⊗ α_k‖²/4. They are only proposals, so float32 will do."""
     variables = shared.variables
@@ -95,7 +95,12 @@ def _moves(problem: Problem, shared: _Shared, rows: Array, alphas: Array) -> Arr
 
 @functools.partial(jax.jit, static_argnames="lanes")
 def _screen_chunk(
-    problem: Problem, full: Certificate, shared: _Shared, lanes: int, rows: Array, num_real: Array
+    problem: FlatProblem,
+    full: Certificate,
+    shared: _Shared,
+    lanes: int,
+    rows: Array,
+    num_real: Array,
 ) -> Ball:
     variables, part = shared.variables, problem.take(shared.rows)
 

@@ -20,8 +20,8 @@ from jaxmc.loo._job import Job
 from jaxmc.loo._lanes import CHUNK, count_lanes, count_threads, in_chunks, in_lanes
 from jaxmc.loo._stages._newton_screen import by_chunks, scale_of
 from jaxmc.losses._base import Curvature
-from jaxmc.problems.flat._certificate import Certificate, bounded_violations, certify
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import Certificate, FlatProblem
+from jaxmc.problems.flat._certificate import bounded_violations
 from jaxmc.solvers._base import select
 
 _MAX_STEPS = 20
@@ -62,7 +62,7 @@ def refit_rows(job: Job) -> None:
 
 
 @jax.jit
-def _make_metric(problem: Problem, full: Certificate) -> _Metric:
+def _make_metric(problem: FlatProblem, full: Certificate) -> _Metric:
     (num_rows, length), width, dtype = problem.dual_shape, problem.features.width, problem.dtype
     costs, size = problem.row_costs, _lists.chunk_rows(problem)
     scores = problem.features.bounded_scores(full.params)
@@ -99,7 +99,7 @@ def _whitened(basis: Array, matrix: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnums=(5, 6))
 def _chunk(
-    problem: Problem,
+    problem: FlatProblem,
     full: Certificate,
     metric: _Metric,
     score_tol: Array,
@@ -121,7 +121,7 @@ def _chunk(
 class _Removal(NamedTuple):
     """The problem without one list, seen from the full solution."""
 
-    problem: Problem
+    problem: FlatProblem
     full: Certificate
     metric: _Metric
     row: Array
@@ -132,7 +132,7 @@ class _Removal(NamedTuple):
     slope_error: Array
 
     @classmethod
-    def of(cls, problem: Problem, full: Certificate, metric: _Metric, row: Array) -> "_Removal":
+    def of(cls, problem: FlatProblem, full: Certificate, metric: _Metric, row: Array) -> "_Removal":
         assert isinstance(problem.features, Joint)
         part = problem.take(row[None])
         curvature = jax.tree.map(lambda field: field[row[None]], metric.curvature)
@@ -189,7 +189,7 @@ class _Removal(NamedTuple):
 
         def step(state: tuple[Array, Array, Ball, Array]) -> tuple[Array, Array, Ball, Array]:
             count, move, best, _ = state
-            found = certify(problem.without(self.row), self.center(move)[0], self.full.dual)
+            found = problem.without(self.row).certify(self.center(move)[0], self.full.dual)
             slope, error = _in_metric(self.metric, found.residual, found.residual_error)
             ball = self.ball(move, norm(slope) + error)
             met = meets_need(problem, self.row, ball.scores, ball.score_error, score_tol)

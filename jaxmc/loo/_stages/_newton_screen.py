@@ -21,8 +21,8 @@ from jaxmc.loo._ball import Ball, ball_around
 from jaxmc.loo._job import Job
 from jaxmc.loo._lanes import count_threads, in_chunks, on_cpu
 from jaxmc.losses import MaxEnt
-from jaxmc.problems.flat._certificate import Certificate, bounded_violations
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import Certificate, FlatProblem
+from jaxmc.problems.flat._certificate import bounded_violations
 
 
 class Metric(NamedTuple):
@@ -40,7 +40,7 @@ class Metric(NamedTuple):
     """ϑ, which bounds the rounding errors of H, of its inverse and of products with them."""
 
 
-def scale_of(problem: Problem) -> Array:
+def scale_of(problem: FlatProblem) -> Array:
     """τ."""
     assert isinstance(problem.loss, MaxEnt)
     return jnp.asarray(problem.loss.scale)
@@ -53,7 +53,7 @@ def by_chunks(function: Callable[[Array], Array], num_rows: int, size: int) -> A
 
 
 @jax.jit
-def make_metric(problem: Problem, full: Certificate) -> Metric:
+def make_metric(problem: FlatProblem, full: Certificate) -> Metric:
     """Inverts the Hessian, and measures every row in its metric."""
     (width, classes), num_rows, dtype = problem.params_shape, problem.num_rows, problem.dtype
     costs, squares = problem.row_costs, problem.features.norms**2
@@ -85,7 +85,7 @@ def make_metric(problem: Problem, full: Certificate) -> Metric:
     return Metric(inverse, pair_blocks, reach, weighted, error)
 
 
-def own_curvature(problem: Problem, full: Certificate, rows: Array) -> Array:
+def own_curvature(problem: FlatProblem, full: Certificate, rows: Array) -> Array:
     """(pairs, rows): the edges of each row's own term C s_k S_k of the Hessian."""
     part = problem.take(rows)
     violations = part.violations(part.features.scores(full.params))
@@ -112,7 +112,7 @@ def screen_rows(job: Job, metric: Metric) -> None:
 
 
 @jax.jit
-def _screen_chunk(problem: Problem, full: Certificate, metric: Metric, rows: Array) -> Ball:
+def _screen_chunk(problem: FlatProblem, full: Certificate, metric: Metric, rows: Array) -> Ball:
     """The ball around each row's Newton step. Its radius is infinite where the proof fails."""
     classes, theta = problem.num_classes, metric.error
     part = problem.take(rows)

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxmc._numerics.rounding import matmul
 from jaxmc.loo._stages._tableau import Tableau, dependence_tol
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 
 MAX_PIVOTS = 512
 _BLOCK = 8
@@ -44,7 +44,7 @@ def _slope_bounds(amount: Array, limit: Array, budget: Array) -> tuple[Array, Ar
 
 
 def initial_rates(
-    problem: Problem, tableau: Tableau, rows: Array, alpha: Array
+    problem: FlatProblem, tableau: Tableau, rows: Array, alpha: Array
 ) -> tuple[Array, Array]:
     """The optimal slopes nearest to the full solution's, and each lane's rates at the start.
 
@@ -129,7 +129,7 @@ def bend(
 
 
 def displacement(
-    problem: Problem, tableau: Tableau, row: Array, alpha: Array, path: Path
+    problem: FlatProblem, tableau: Tableau, row: Array, alpha: Array, path: Path
 ) -> tuple[Array, Array]:
     """How far each variable has moved from the full solution, and how far the parameters have."""
     variables = tableau.variables
@@ -141,7 +141,7 @@ def displacement(
 
 
 def refine(
-    problem: Problem, tableau: Tableau, row: Array, alpha: Array, terms: Array, path: Path
+    problem: FlatProblem, tableau: Tableau, row: Array, alpha: Array, terms: Array, path: Path
 ) -> Path:
     """A step of iterative refinement: cancels what rounding left of the basic variables' slopes."""
     variables = tableau.variables

@@ -18,8 +18,7 @@ from jaxmc.loo._lanes import CHUNK, count_lanes, count_threads, each_lane, in_ba
 from jaxmc.loo._stages import _path
 from jaxmc.loo._stages._tableau import Tableau, make_tableau
 from jaxmc.loo._stages._working_set import Pairs, to_device
-from jaxmc.problems.flat._certificate import Certificate, certify
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import Certificate, FlatProblem
 
 MAX_SIZE = 4096
 _SIZE_PER_FREE_PAIR = 3.0
@@ -67,7 +66,7 @@ def refit_rows(job: Job, pairs: Pairs) -> None:
 
 @functools.partial(jax.jit, static_argnames=("refinements", "lanes"))
 def _refit_chunk(
-    problem: Problem,
+    problem: FlatProblem,
     full: Certificate,
     tableau: Tableau,
     max_steps: Array,
@@ -91,7 +90,7 @@ def _refit_chunk(
         # Adding to the full parameters keeps digits that V(a) would lose.
         params = full.params + change
         dual = full.dual.at[variables.row].add(variables.dual_changes(problem, moves))
-        found = certify(problem.without(row), params, dual)
+        found = problem.without(row).certify(params, dual)
         return certified_ball(problem, full, row, found), params, path.remaining <= 0
 
     def batch(terms: Array, inputs: tuple[Array, ...]) -> tuple[Array, tuple[Ball, Array, Array]]:

@@ -24,8 +24,7 @@ from jaxmc.loo._lanes import (
     on_cpu,
 )
 from jaxmc.loo._stages._newton_screen import Metric, own_curvature
-from jaxmc.problems.flat._certificate import Certificate, certify
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.solvers._base import select
 
 _MEMORY = 6
@@ -44,7 +43,7 @@ def refit_rows(job: Job, metric: Metric) -> None:
         job.record(rows, balls, refitted=True)
 
 
-def _count_lanes(problem: Problem) -> int:
+def _count_lanes(problem: FlatProblem) -> int:
     """Lanes share the dispatch of operations and each reading of H⁻¹, but wait for the slowest.
     On a CPU that is a loss once the pass over the rows is most of a step."""
     (width, classes), num_rows = problem.params_shape, problem.num_rows
@@ -55,7 +54,7 @@ def _count_lanes(problem: Problem) -> int:
 
 @functools.partial(jax.jit, static_argnames="lanes")
 def _refit_chunk(
-    problem: Problem,
+    problem: FlatProblem,
     full: Certificate,
     metric: Metric,
     score_tol: Array,
@@ -85,7 +84,7 @@ class _Lane(NamedTuple):
 
 
 def _refit_lanes(
-    problem: Problem,
+    problem: FlatProblem,
     full: Certificate,
     metric: Metric,
     rows: Array,
@@ -117,7 +116,7 @@ def _refit_lanes(
         )
         move = -lane.length * _restore(lane, vector, weights)
         params = lane.params + move
-        found = certify(problem.without(row), params.reshape(classes, width).T, full.dual)
+        found = problem.without(row).certify(params.reshape(classes, width).T, full.dual)
         ball = certified_ball(problem, full, row, found)
         met = meets_need(problem, row, ball.scores, ball.score_error, score_tol)
 

@@ -22,8 +22,7 @@ from jaxmc.loo._lanes import count_threads, in_chunks, on_cpu
 from jaxmc.loo._refit import final_ball
 from jaxmc.losses import MaxHinge
 from jaxmc.losses._base import is_label
-from jaxmc.problems.flat._certificate import Certificate
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.solvers._ascent import own_curvatures
 from jaxmc.solvers._coordinate_ascent._hinge_passes import Queue, enlist, passes
 from jaxmc.solvers._coordinate_ascent._hinge_step import Hinges, Setting, to_shifts
@@ -71,7 +70,7 @@ class _Lanes(NamedTuple):
 
 @jax.jit
 def _refit_chunk(
-    problem: Problem,
+    problem: FlatProblem,
     method: Method,
     full: Certificate,
     score_tol: Array,

@@ -19,8 +19,7 @@ from jaxmc.features._dense import Dense
 from jaxmc.features._joint import Joint
 from jaxmc.losses import MaxHinge
 from jaxmc.losses._base import is_label
-from jaxmc.problems.flat._certificate import Certificate
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import Certificate, FlatProblem
 
 
 class WorkingSet(NamedTuple):
@@ -40,7 +39,7 @@ class WorkingSet(NamedTuple):
     scale: Any
     """The row's diagonal entry of Q."""
 
-    def pushes(self, problem: Problem, rows: Array, alphas: Array) -> Array:
+    def pushes(self, problem: FlatProblem, rows: Array, alphas: Array) -> Array:
         """(rows, variables): how far the slopes fall when φ(x_k) ⊗ α_k leaves the parameters."""
         features = problem.features
         if isinstance(features, Joint):
@@ -51,12 +50,12 @@ class WorkingSet(NamedTuple):
         gram = features.gram(rows, self.row)
         return gram * (alphas[:, self.reference] - alphas[:, self.target])
 
-    def coefficients(self, problem: Problem, moves: Array) -> Array:
+    def coefficients(self, problem: FlatProblem, moves: Array) -> Array:
         """(variables, c): the change of α that each move of mass makes in its row."""
         gained = jnp.where(is_label(self.reference, problem.num_classes), moves[:, None], 0)
         return gained - jnp.where(is_label(self.target, problem.num_classes), moves[:, None], 0)
 
-    def dual_changes(self, problem: Problem, moves: Array) -> Array:
+    def dual_changes(self, problem: FlatProblem, moves: Array) -> Array:
         """The same as changes of the dual, on the rivals."""
         costs = problem.row_costs[self.row]
         return self.coefficients(problem, -moves / jnp.where(costs > 0, costs, 1))
@@ -107,7 +106,7 @@ def _gram(features: Features, rows: Array) -> Array:
 class Pairs:
     """All pairs of a solved problem, from which working sets are drawn. Works in float64."""
 
-    def __init__(self, problem: Problem, full: Certificate) -> None:
+    def __init__(self, problem: FlatProblem, full: Certificate) -> None:
         self._shared = isinstance(problem.loss, MaxHinge)
         features, self._joint = problem.features, problem.features.joint
         self._rows = _HostRows(features.flat if isinstance(features, Joint) else features)

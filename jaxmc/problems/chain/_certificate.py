@@ -3,18 +3,22 @@
 Gaps here are in units of P/lam. The ball around the exact solution is that of `Certificate`.
 """
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmc._numerics.rounding import Product, gamma, norm, underflow
+from jaxmc.problems._certificate import Certificate
 from jaxmc.problems.chain import _flows
 from jaxmc.problems.chain._dual_params import bounded_dual_params, wrong_shares
 from jaxmc.problems.chain._losses import Losses, augment, bounded_losses
-from jaxmc.problems.chain._problem import ChainProblem, split
-from jaxmc.problems.chain._recursions import Marginals, backward, forward
-from jaxmc.problems.flat._certificate import Certificate
+from jaxmc.problems.chain._recursions import Marginals, backward, forward, split
+
+if TYPE_CHECKING:
+    from jaxmc.problems.chain._problem import ChainProblem
 
 
 class Findings(NamedTuple):
@@ -39,14 +43,8 @@ class _DualSide(NamedTuple):
     """For each sequence, a bound on the probability of all labellings but the true one."""
 
 
-def certify(problem: ChainProblem, params: Array, dual: Array) -> Certificate:
-    """The certificate of any parameters and any dual, which is first made feasible. Maximum
-    entropy uses the distribution of the parameters themselves."""
-    return examine(problem, params, dual).certificate
-
-
 def examine(problem: ChainProblem, params: Array, dual: Array) -> Findings:
-    """`certify`, with more of what it finds."""
+    """The certificate of any parameters and any dual, and more of what it finds."""
     dtype, layout = problem.dtype, problem.layout
     emissions, transitions = split(params)
     scores = problem.features.bounded_scores(emissions)

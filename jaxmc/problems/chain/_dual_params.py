@@ -1,7 +1,9 @@
 """V = Σ_i C s_i·(the features of the true labelling, less their mean under the dual)."""
 
+from __future__ import annotations
+
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +11,10 @@ from jax import Array
 
 from jaxmc._numerics.rounding import gamma, underflow
 from jaxmc.losses._base import is_label
-from jaxmc.problems.chain._problem import ChainProblem
 from jaxmc.problems.chain._recursions import Marginals
+
+if TYPE_CHECKING:
+    from jaxmc.problems.chain._problem import ChainProblem
 
 
 def wrong_shares(problem: ChainProblem, nodes: Array) -> Array:

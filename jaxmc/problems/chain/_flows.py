@@ -6,14 +6,18 @@ precision's epsilon. Their sums are then exact, and so are the solver's steps an
 feasibility.
 """
 
-from typing import NamedTuple, Self
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmc._numerics.indices import same_index
-from jaxmc.problems.chain._problem import ChainProblem
 from jaxmc.problems.chain._recursions import Marginals
+
+if TYPE_CHECKING:
+    from jaxmc.problems.chain._problem import ChainProblem
 
 
 class Flows(NamedTuple):

@@ -15,8 +15,8 @@ from jaxmc._numerics.rounding import matmul
 from jaxmc._numerics.serial import when
 from jaxmc.problems.chain import _dual_params
 from jaxmc.problems.chain._losses import augment, scaled_losses
-from jaxmc.problems.chain._problem import ChainProblem, split
-from jaxmc.problems.chain._recursions import Potentials, backward, forward, terms_along
+from jaxmc.problems.chain._problem import ChainProblem
+from jaxmc.problems.chain._recursions import Potentials, backward, forward, split, terms_along
 
 
 class Evaluation(NamedTuple):

@@ -6,8 +6,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmc.problems.chain._losses import augment, bounded_losses, potential_error
-from jaxmc.problems.chain._problem import ChainProblem, split
-from jaxmc.problems.chain._recursions import Messages, Potentials, backtrack, forward, violations
+from jaxmc.problems.chain._problem import ChainProblem
+from jaxmc.problems.chain._recursions import (
+    Messages,
+    Potentials,
+    backtrack,
+    forward,
+    split,
+    violations,
+)
 
 
 class HeldOut(NamedTuple):

@@ -1,6 +1,8 @@
 """The loss of each sequence, and the rounding error of the recursions that give it."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,8 +11,10 @@ from jaxmc._numerics.rounding import Product, gamma, underflow
 from jaxmc.losses import MaxEnt, MaxHinge
 from jaxmc.losses._base import is_label
 from jaxmc.problems.chain._layout import Layout
-from jaxmc.problems.chain._problem import ChainProblem
 from jaxmc.problems.chain._recursions import Messages, Potentials, forward, violations
+
+if TYPE_CHECKING:
+    from jaxmc.problems.chain._problem import ChainProblem
 
 
 def augment(

@@ -71,7 +71,7 @@ def make_problem(
         labels=jax.device_put(xp.where(layout.occupied, labels, -1)),
         weights=jax.device_put(weights),
         lam=jax.device_put(ordinary._regularization(lam, C, count, dtype)),
-        loss=loss.checked(dtype),
+        loss=loss.validated(dtype),
         layout=jax.device_put(layout),
         num_classes=num_classes,
     )

@@ -1,34 +1,22 @@
 """The primal and dual objectives of label sequences, and a bound on their difference."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxmc._numerics.rounding import gamma
 from jaxmc.problems.chain import _flows
-from jaxmc.problems.chain._certificate import certify, examine
+from jaxmc.problems.chain._certificate import examine
 from jaxmc.problems.chain._dual_params import dual_params
 from jaxmc.problems.chain._losses import augment, scaled_losses
-from jaxmc.problems.chain._problem import ChainProblem, split
-from jaxmc.problems.chain._recursions import forward, terms_along, viterbi
+from jaxmc.problems.chain._recursions import forward, split, terms_along, viterbi
 
-
-def primal_objective(problem: ChainProblem, params: ArrayLike) -> Array:
-    """P(W). Differentiation gives a subgradient."""
-    return _primal(problem, problem.as_params(params))
-
-
-def dual_objective(problem: ChainProblem, dual: ArrayLike) -> Array:
-    """D, or -inf for an infeasible dual."""
-    return _dual(problem, problem.as_dual(dual))
-
-
-def duality_gap(problem: ChainProblem, params: ArrayLike, dual: ArrayLike) -> Array:
-    """A bound on P(params) - min P; +inf for an infeasible dual."""
-    return _gap(problem, problem.as_params(params), problem.as_dual(dual))
+if TYPE_CHECKING:
+    from jaxmc.problems.chain._problem import ChainProblem
 
 
 def most_violated(problem: ChainProblem, params: Array) -> tuple[Array, Array]:
@@ -41,7 +29,7 @@ def most_violated(problem: ChainProblem, params: Array) -> tuple[Array, Array]:
 
 
 @jax.jit
-def _primal(problem: ChainProblem, params: Array) -> Array:
+def primal_value(problem: ChainProblem, params: Array) -> Array:
     if problem.loss.smooth:
         layout, labels = problem.layout, problem.token_labels
         (emissions, transitions), (scale, margin) = split(params), problem.scale_and_margin
@@ -54,9 +42,9 @@ def _primal(problem: ChainProblem, params: Array) -> Array:
 
 
 @jax.jit
-def _dual(problem: ChainProblem, dual: Array) -> Array:
+def dual_value(problem: ChainProblem, dual: Array) -> Array:
     if problem.loss.smooth:
-        found = certify(problem, dual, dual)
+        found = problem.certify(dual, dual)
         value = found.primal_value - problem.lam * (found.residual**2).sum() / 2
         return jnp.where(jnp.isfinite(dual).all(), value, -jnp.inf)
     dual, feasible = _flows.repair(problem, dual)
@@ -67,9 +55,9 @@ def _dual(problem: ChainProblem, dual: Array) -> Array:
 
 
 @jax.jit
-def _gap(problem: Any, params: Array, dual: Array) -> Array:
+def duality_gap(problem: ChainProblem, params: Array, dual: Array) -> Array:
     if not problem.loss.smooth:
-        gap = certify(problem, params, dual).gap(problem)
+        gap = problem.certify(params, dual).gap(problem)
         return jnp.where(_flows.repair(problem, dual)[1].all() & ~jnp.isnan(gap), gap, jnp.inf)
     # The dual is itself a set of parameters, so `params` adds what its objective exceeds theirs by.
     found, other = examine(problem, dual, dual), examine(problem, params, params)

@@ -1,21 +1,26 @@
 """The training problem for label sequences.
 
 A labelling z of tokens x_t scores f(z) = Σ_t x_t·W[:d, z_t] + Σ_t W[d + z_(t-1), z_t], and its cost
-is the number of its wrong labels. The rest is as in `jaxmc.problem`, with a row for each sequence.
+is the number of its wrong labels. A row of `Problem` is a whole sequence.
 """
 
 import dataclasses
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxmc._numerics.pytree import register_variant
 from jaxmc._numerics.rounding import gamma
 from jaxmc.features._explicit import Explicit
 from jaxmc.losses import Loss, MaxEnt
+from jaxmc.problems._base import Problem
+from jaxmc.problems._certificate import Certificate
+from jaxmc.problems.chain import _flows, _objectives
+from jaxmc.problems.chain._certificate import examine
 from jaxmc.problems.chain._layout import Layout
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.regularizers._block_norm import Euclidean, Regularizer
 
 # While it takes no more slots than this in all, the hinge's dual has one for every edge.
 _AMPLE_SLOTS = 2**17
@@ -23,7 +28,7 @@ _AMPLE_SLOTS = 2**17
 
 @register_variant
 @dataclasses.dataclass(frozen=True)
-class ChainProblem:
+class ChainProblem(Problem):
     """A pytree made by `make_problem` from a `Chain`. `lam`, `weights` and the loss's parameters
     are leaves."""
 
@@ -37,23 +42,7 @@ class ChainProblem:
     layout: Layout
     num_classes: int = dataclasses.field(metadata={"static": True})
 
-    norm_order: ClassVar[float] = 2.0
-    cost: ClassVar[str] = "hamming"
-    euclidean: ClassVar[bool] = True
-
-    # These read only what the two types have in common.
-    dtype = vars(Problem)["dtype"]
-    row_costs = vars(Problem)["row_costs"]
-    without = vars(Problem)["without"]
-    objective = vars(Problem)["objective"]
-    as_params = vars(Problem)["as_params"]
-    as_dual = vars(Problem)["as_dual"]
-    require_strong_convexity = vars(Problem)["require_strong_convexity"]
-
-    @property
-    def num_rows(self) -> int:
-        """n, the number of sequences."""
-        return self.labels.shape[-2]
+    regularizer: Regularizer = dataclasses.field(default_factory=Euclidean)
 
     @property
     def lengths(self) -> Array:
@@ -88,15 +77,44 @@ class ChainProblem:
 
     @property
     def reach(self) -> Array:
-        """M_i: no difference of two labellings' scores moves by more than M_i·‖ΔW‖."""
         emissions = self.layout.total(self.features.norms)
         return self.widen(2**0.5 * jnp.hypot(emissions, (self.lengths - 1).astype(self.dtype)))
 
     @property
     def token_reach(self) -> Array:
-        """The same for two labellings is at most the sum of these where they differ."""
+        """`reach` for two labellings is at most the sum of these where they differ."""
         edges = (~self.layout.first).astype(self.dtype) + ~self.layout.last
         return self.widen(2**0.5 * jnp.hypot(self.features.norms, edges))
+
+    @property
+    def unit_costs(self) -> bool:
+        """A labelling costs the number of its wrong labels."""
+        return False
+
+    def primal_value(self, params: Array) -> Array:
+        return _objectives.primal_value(self, params)
+
+    def dual_value(self, dual: Array) -> Array:
+        return _objectives.dual_value(self, dual)
+
+    def duality_gap(self, params: Array, dual: Array) -> Array:
+        return _objectives.duality_gap(self, params, dual)
+
+    def feasible(self, dual: Array) -> Array:
+        return dual if self.loss.smooth else _flows.repair(self, dual)[0]
+
+    def certify(self, params: Array, dual: Array, paired: bool = False) -> Certificate:
+        """Maximum entropy takes the distribution of the parameters themselves as its dual."""
+        return examine(self, params, dual).certificate
+
+    def start_from(self, params: Any, dual: Any) -> tuple[Any, Any]:
+        """A dual of the other loss is of no use."""
+        if params.shape != self.params_shape:
+            raise ValueError(
+                f"the solution is of another problem: its params have shape {params.shape}, and "
+                f"this problem needs {self.params_shape}"
+            )
+        return params, dual if dual.shape == self.dual_shape else np.zeros(self.dual_shape)
 
     def widen(self, bound: Array) -> Array:
         """Allows for the rounding of the tokens' norms, a sum over a sequence, and a few more."""
@@ -112,8 +130,3 @@ class ChainProblem:
             weights=self.weights[row][None],
             layout=Layout.rectangular(self.lengths[row][None], self.layout.padded_length),
         )
-
-
-def split(params: Any) -> tuple[Any, Any]:
-    """The (d, c) emissions, and the (c, c) transitions from a row's label to a column's."""
-    return params[: -params.shape[1]], params[-params.shape[1] :]

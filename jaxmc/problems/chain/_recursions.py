@@ -3,7 +3,7 @@
 docs/chains.md bounds their rounding, operation by operation. Arrays of messages are on the grid.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,11 @@ class Marginals(NamedTuple):
     """(N,): the probability that the edge into a token is not the true one."""
     rivals: Array
     """(c, c, lanes): the weighted sum of the probabilities of those edges, in each lane."""
+
+
+def split(params: Any) -> tuple[Any, Any]:
+    """The (d, c) emissions, and the (c, c) transitions from a row's label to a column's."""
+    return params[: -params.shape[1]], params[-params.shape[1] :]
 
 
 def forward(layout: Layout, potentials: Potentials, soft: bool) -> Messages:

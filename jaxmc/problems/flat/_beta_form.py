@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems._base import Problem
+from jaxmc.problems.flat._problem import FlatProblem
 
 
 def representer(problem: Problem, dual: ArrayLike, beta: ArrayLike | None = None) -> Array:
@@ -18,6 +19,7 @@ def representer(problem: Problem, dual: ArrayLike, beta: ArrayLike | None = None
     By default β_j = (‖V_j‖/‖V‖_{2,p*})^(p* - 2), which maps the dual optimum to the primal one.
     At norm_order 1 the dual does not determine β, which must then be given.
     """
+    problem = _with_blocks(problem)
     vector = problem.dual_vector(problem.as_dual(dual))
     if beta is None:
         advice = "at 1 the dual does not determine β, so pass beta"
@@ -31,6 +33,7 @@ def partial_dual_objective(problem: Problem, dual: ArrayLike, beta: ArrayLike) -
 
     It can exceed min P, so it certifies nothing: `dual_objective` does.
     """
+    problem = _with_blocks(problem)
     weights = _as_beta(problem, beta)
     return problem.dual_value(problem.as_dual(dual), lambda squares: (weights * squares).sum() / 2)
 
@@ -41,11 +44,21 @@ def optimal_beta(problem: Problem, params: ArrayLike) -> Array:
     It is uniform at W = 0. A block shorter than a rounding error of the longest counts as that
     long, since alternation never brings back a β_j of 0.
     """
+    problem = _with_blocks(problem)
     vector = problem.features.lift(problem.as_params(params))
     return problem.regularizer.beta(problem.block_lengths(vector))
 
 
-def _as_beta(problem: Problem, beta: ArrayLike) -> Array:
+def _with_blocks(problem: Problem) -> FlatProblem:
+    if not isinstance(problem, FlatProblem):
+        raise ValueError(
+            "label sequences have no β form: one weight vector scores all labellings of a "
+            "sequence, so there are no class blocks to weight"
+        )
+    return problem
+
+
+def _as_beta(problem: FlatProblem, beta: ArrayLike) -> Array:
     beta = jnp.asarray(beta, problem.dtype)
     chex.assert_shape(beta, (problem.num_blocks,))
     return beta

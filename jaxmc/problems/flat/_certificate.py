@@ -1,119 +1,26 @@
-"""The duality gap, and the ball around the exact solution that it proves.
-
-Every iterate is judged on the whole problem: here, or in `chains/_certificate.py`. Each bound
-includes the rounding of its own computation; docs/certificates.md has the derivation. Inside this
-file gaps are in units of P/lam, and distances are in the norm ‖·‖_{2,p}.
+"""The duality gap of a flat problem. Each bound includes the rounding of its own computation;
+docs/certificates.md has the derivation. Gaps here are in units of P/lam.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxmc._numerics.rounding import Product, gamma, is_double, row_roundings, underflow
 from jaxmc._numerics.serial import when
-from jaxmc.losses._base import pairing
-from jaxmc.problems.flat._problem import Problem, less_mean
+from jaxmc.losses._base import RowGaps, less_mean
+from jaxmc.problems._certificate import Certificate, Imbalance
+
+if TYPE_CHECKING:
+    from jaxmc.problems.flat._problem import FlatProblem
 
 
-class Imbalance(NamedTuple):
-    """What a norm order below 2 adds to a certificate."""
-
-    gap: Array
-    """A bound on R(W) - ½Σ‖W_j‖²/β_j + R*(V) - ½Σβ_j‖V_j‖²."""
-    modulus: Array
-
-
-class Certificate(NamedTuple):
-    """What is proved about parameters W and a feasible dual a. At p = 2, β is 1."""
-
-    params: Array
-    dual: Array
-    primal_value: Array
-    residual: Array
-    """The parameters of W/β - V(a), for the β of W. For a smooth loss, the gradient of P/lam."""
-    residual_norm: Array
-    """A bound on √(Σβ_j‖residual_j‖²)."""
-    residual_error: Array
-    """A bound on that norm of the rounding error in `residual`."""
-    loss_gap: Array
-    """A bound on Σ_i C s_i [L_i - a_i·v_i + Ω(a_i)]."""
-    imbalance: Imbalance | None
-    allowance: Array
-    """Roughly the part of the last two that allows for rounding. It only decides when to stop."""
-    convex: Array
-    """False if the loss or the kernel showed itself not to be. Nothing is proved then."""
-
-    @classmethod
-    def blank(cls, problem: Problem) -> Self:
-        """A placeholder of the right shapes, which proves nothing."""
-        params, dual, zero = (
-            jnp.zeros(shape, problem.dtype)
-            for shape in (problem.params_shape, problem.dual_shape, ())
-        )
-        imbalance = None if problem.euclidean else Imbalance(zero, zero)
-        return cls(params, dual, zero, params, zero, zero, zero, imbalance, zero, jnp.array(False))
-
-    @classmethod
-    def estimate(cls, problem: Problem, params: Array, value: Array, gap: Array) -> Self:
-        """A solver's guess at its next certificate, to try a goal on. It proves nothing."""
-        found = cls.blank(problem)._replace(
-            params=params, primal_value=value, loss_gap=gap, convex=jnp.array(True)
-        )
-        if found.imbalance is None:
-            return found
-        modulus = jnp.asarray(problem.regularizer.modulus)
-        return found._replace(imbalance=found.imbalance._replace(modulus=modulus))
-
-    @property
-    def norm_gap(self) -> Array:
-        """A bound on R(W) + R*(V) - ⟨W, V⟩."""
-        gap = (self.residual_norm + self.residual_error) ** 2 / 2
-        return gap if self.imbalance is None else gap + self.imbalance.gap
-
-    @property
-    def scaled_gap(self) -> Array:
-        """A bound on (P(W) - D(a))/lam."""
-        return self.loss_gap + self.norm_gap
-
-    @property
-    def noise(self) -> Array:
-        """Roughly the least `scaled_gap` that this precision can prove."""
-        return self.allowance + self.residual_error**2 / 2
-
-    @property
-    def center(self) -> Array:
-        """(W + V)/2 at p = 2, and otherwise W."""
-        return self.params - self.residual / 2 if self.imbalance is None else self.params
-
-    def offset(self) -> Array:
-        """A bound on the distance from W to `center`."""
-        return self.residual_norm / 2 if self.imbalance is None else jnp.zeros_like(self.loss_gap)
-
-    def radius(self, removed: ArrayLike = 0.0) -> Array:
-        """A bound on the distance from `center` to the exact solution; infinite at p = 1.
-
-        With `removed` = ‖φ(x_k) ⊗ α_k‖_{2,p*} it bounds the distance to the solution without row
-        k: from `center` - φ(x_k) ⊗ α_k/2 at p = 2, and otherwise from `center`.
-        """
-        if self.imbalance is None:
-            half = (self.residual_norm + self.residual_error + removed) / 2
-            return jnp.sqrt(self.loss_gap + half**2) + self.residual_error / 2
-        modulus = self.imbalance.modulus
-        half = (jnp.sqrt(2 * self.norm_gap / modulus) + removed / modulus) / 2
-        return jnp.where(modulus == 0, jnp.inf, half + jnp.sqrt(half**2 + self.loss_gap / modulus))
-
-    def params_radius(self) -> Array:
-        """A bound on the distance from W itself to the exact solution."""
-        return self.radius() + self.offset()
-
-    def gap(self, problem: Problem) -> Array:
-        """A bound on P(W) - D(a), wide enough to show in the rounded value of P."""
-        resolution = gamma(32, problem.dtype) * abs(self.primal_value)
-        gap = problem.lam * self.scaled_gap + resolution + underflow(2, problem.dtype)
-        return jnp.where(self.convex, gap, jnp.inf)
+# A row's term of the gap that is negative by this many allowances is not put down to rounding.
+_LEEWAY = 16
 
 
 class _LossTerms(NamedTuple):
@@ -127,28 +34,23 @@ class _LossTerms(NamedTuple):
     convex: Array
 
 
-def certify(problem: Problem, params: Array, dual: Array) -> Certificate:
-    """The certificate of any parameters and any dual, which is first made feasible.
+def certify(problem: FlatProblem, params: Array, dual: Array, paired: bool = False) -> Certificate:
+    """`Problem.certify`. A smooth loss uses its own maximiser as the dual. The loss terms of the
+    gap are then exactly zero, and what is left is a function of the gradient.
 
-    A smooth loss uses its own maximiser as the dual. The loss terms of the gap are then exactly
-    zero, and what is left is a function of the gradient.
+    A `paired` dual is kept while it can be: its gap is several times smaller than the gradient's,
+    but has a higher rounding floor.
     """
     params = less_mean(params) if problem.loss.centered else params
-    return _certify(problem, params, None if problem.loss.smooth else dual)
-
-
-def certify_ascent(problem: Problem, params: Array, dual: Array) -> Certificate:
-    """`certify` for the parameters of this very dual, which a smooth loss then keeps too.
-
-    Its gap is several times smaller than the gradient's, but has a higher rounding floor.
-    """
-    if not (problem.loss.smooth and is_double(problem.dtype)):
-        return certify(problem, params, dual)
-    return _certify(problem, params, dual, near_floor=_at_maximizer)
+    if not problem.loss.smooth:
+        return _certify(problem, params, dual)
+    if paired and is_double(problem.dtype):
+        return _certify(problem, params, dual, near_floor=_at_maximizer)
+    return _certify(problem, params, None)
 
 
 def amend(
-    problem: Problem, full: Certificate, rows: Array, dual: Array, removed: Array
+    problem: FlatProblem, full: Certificate, rows: Array, dual: Array, removed: Array
 ) -> Certificate:
     """From a hinge's certificate at p = 2 with explicit features, one for the problem without the
     row `removed`, at the same parameters and with a new dual on some distinct rows. The other
@@ -172,45 +74,43 @@ def amend(
     )
 
 
-def amend_support(part: Problem, full: Certificate, dual: Array, removed: Array) -> Certificate:
+def amend_support(part: FlatProblem, full: Certificate, dual: Array, removed: Array) -> Certificate:
     """The same for a kernel. `part` has all rows where the parameters or either dual are not zero,
     and `full` has its parameters on those rows. The other rows add at most their old terms."""
     found = _certify(part.without(removed), full.params, dual)
     return found._replace(loss_gap=found.loss_gap + full.loss_gap)
 
 
-def duality_gap(problem: Problem, params: ArrayLike, dual: ArrayLike) -> Array:
-    """A bound on P(params) - D(dual), and so on P(params) - min P; +inf for an infeasible dual.
-
-    It is a sum of non-negative terms plus an allowance for rounding, so it stays true where the
-    difference of the two objectives has cancelled.
-    """
-    params, dual = problem.as_params(params), problem.as_dual(dual)
+def duality_gap(problem: FlatProblem, params: Array, dual: Array) -> Array:
+    """A bound on P(params) - D(dual), for this very dual."""
     feasible = jnp.isfinite(problem.conjugates(dual)).all()
     return jnp.where(feasible, _certify(problem, params, dual).gap(problem), jnp.inf)
 
 
-def bounded_violations(problem: Problem, scores: Product) -> tuple[Array, Array]:
+def bounded_violations(problem: FlatProblem, scores: Product) -> tuple[Array, Array]:
     """The violations, and for each row a bound on their error, with one rounding to spare."""
     error = 2 * scores.error + violation_rounding(problem, scores.size)
     return problem.violations(scores.value), error
 
 
-def violation_rounding(problem: Problem, size: Array) -> Array:
+def violation_rounding(problem: FlatProblem, size: Array) -> Array:
     """For each row, the error of the roundings in violations, from scores of at most `size`."""
-    cost = jnp.ones((), problem.dtype)
-    if problem.cost is not None:
-        cost = problem.on_rivals(problem.cost).max(-1)
-    extra = problem.loss.input_roundings(problem.num_classes)
-    constants = jnp.abs(problem.loss.required_margin(cost)) + (extra > 0)
+    loss, classes = problem.loss, problem.num_classes
+    if problem.cost is None:
+        margins = abs(loss.required_margin(jnp.ones((), problem.dtype), classes)).max()
+    else:
+        each = jnp.broadcast_to(loss.required_margin(problem.cost, classes), problem.cost.shape)
+        margins = problem.on_rivals(abs(each)).max(-1)
+    extra = loss.input_roundings(classes)
+    constants = margins + (extra > 0)
     return gamma(3 + extra, problem.dtype) * (2 * size + constants)
 
 
 def _certify(
-    problem: Problem,
+    problem: FlatProblem,
     params: Array,
     dual: Array | None,
-    near_floor: Callable[[Problem, Array, Array], _LossTerms] | None = None,
+    near_floor: Callable[[FlatProblem, Array, Array], _LossTerms] | None = None,
 ) -> Certificate:
     features, regularizer, dtype = problem.features, problem.regularizer, problem.dtype
     scores = features.bounded_scores(params)
@@ -255,42 +155,29 @@ def _certify(
     )
 
 
-def _at_maximizer(problem: Problem, violations: Array, error: Array) -> _LossTerms:
+def _at_maximizer(problem: FlatProblem, violations: Array, error: Array) -> _LossTerms:
     loss, zero = problem.row_loss, jnp.zeros((), problem.dtype)
     dual = loss.maximizer(violations)
+    if not loss.provides("maximizer_error"):
+        return _at_dual(problem, violations, error, dual)
     convex = (loss.looks_convex(violations, dual) | (problem.weights == 0)).all()
     return _LossTerms(dual, loss.maximizer_error(violations, dual, error), zero, zero, convex)
 
 
-def _at_dual(problem: Problem, violations: Array, error: Array, dual: Array) -> _LossTerms:
-    loss, dtype, costs = problem.row_loss, problem.dtype, problem.row_costs
-    dual = loss.clip(problem.on_rivals(dual))
-    if loss.smooth:
-        # Scaling a violation is a fourth rounding, which the exponential magnifies.
-        error *= 4 / 3
-    raised = violations + error[:, None]
-    total = dual.sum(-1)
-    terms: Array | int = problem.num_classes
-    if not loss._piecewise_linear:
-        terms = row_roundings(problem.num_classes)
-    elif not is_double(dtype):
-        # Adding a zero is exact, which matters where roundings are not negligible anyway.
-        terms = ((dual > 0) | (raised > 0)).sum(-1)
-
-    losses = loss.value(raised)
-    gaps = jnp.maximum(losses - pairing(dual, raised) + loss.potential(dual), 0)
-    size = losses + gaps + loss.potential_size(dual)
-    allowance = 2 * total * error + gamma(3 * terms + 3, dtype) * size
+def _at_dual(problem: FlatProblem, violations: Array, error: Array, dual: Array) -> _LossTerms:
+    costs, dual = problem.row_costs, problem.feasible(dual)
+    rows = RowGaps.of(problem.row_loss, violations, error, dual)
+    gaps = jnp.maximum(rows.computed, 0) + rows.allowance
     return _LossTerms(
         dual,
-        dual_error=gamma(terms + 1, dtype) * total,
-        gap=(1 + gamma(problem.num_rows + 16, dtype)) * (costs * (gaps + allowance)).sum(),
-        allowance=(costs * (allowance + error * (total > 0))).sum(),
-        convex=jnp.array(True),
+        dual_error=rows.dual_error,
+        gap=(1 + gamma(problem.num_rows + 16, problem.dtype)) * (costs * gaps).sum(),
+        allowance=(costs * (rows.allowance + error * dual.any(-1))).sum(),
+        convex=~(rows.refuted(_LEEWAY) & (costs > 0)).any(),
     )
 
 
-def _dual_params(problem: Problem, terms: _LossTerms) -> tuple[Array, Array]:
+def _dual_params(problem: FlatProblem, terms: _LossTerms) -> tuple[Array, Array]:
     """The parameters of V(a), and a bound on the Euclidean norm of their error."""
     features, dtype = problem.features, problem.dtype
     params, error = features.bounded_combine(problem.coefficients(terms.dual))
@@ -313,7 +200,12 @@ def _is_real(lengths: Array, errors: Array) -> Array:
 
 
 def _imbalance(
-    problem: Problem, beta: Array, lengths: Array, dual_lengths: Array, errors: Array, error: Array
+    problem: FlatProblem,
+    beta: Array,
+    lengths: Array,
+    dual_lengths: Array,
+    errors: Array,
+    error: Array,
 ) -> tuple[Array, Array]:
     """`Imbalance.gap` and its part that allows for rounding. `lengths` bounds those of W; those
     of V are off by `errors` each, and by a vector of norm `error`."""

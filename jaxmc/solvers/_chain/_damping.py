@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc.problems.chain._problem import ChainProblem
+from jaxmc.problems import ChainProblem
 from jaxmc.solvers._base import select
 
 _FIRST_PULL = 3.0

@@ -13,12 +13,11 @@ from jax import Array
 
 from jaxmc._numerics import serial
 from jaxmc._numerics.serial import get, loop, put, when
+from jaxmc.problems import Certificate, ChainProblem
 from jaxmc.problems.chain import _flows
 from jaxmc.problems.chain._dual_params import dual_params
 from jaxmc.problems.chain._flows import Flows
 from jaxmc.problems.chain._objectives import most_violated
-from jaxmc.problems.chain._problem import ChainProblem
-from jaxmc.problems.flat._certificate import Certificate
 from jaxmc.solvers._base import Goal
 from jaxmc.solvers._chain import _pairwise
 from jaxmc.solvers._chain._damping import Damping
@@ -39,7 +38,6 @@ class _State(NamedTuple):
     damping: Damping
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class FrankWolfe(ChainSolver):
     """A step is one round, with one Viterbi pass."""

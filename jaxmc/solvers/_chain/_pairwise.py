@@ -16,8 +16,9 @@ from jax import Array
 from jaxmc._numerics import serial
 from jaxmc._numerics.serial import add, get, loop, put, when
 from jaxmc.features._explicit import Explicit
+from jaxmc.problems import ChainProblem
 from jaxmc.problems.chain._flows import Flows
-from jaxmc.problems.chain._problem import ChainProblem, split
+from jaxmc.problems.chain._recursions import split
 from jaxmc.solvers._base import select
 
 _MAX_PASSES = 200

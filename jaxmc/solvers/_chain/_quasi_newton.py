@@ -3,16 +3,15 @@
 import dataclasses
 from typing import Any, ClassVar, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmc._numerics.rounding import matmul
 from jaxmc.features._dense import Dense
 from jaxmc.hessians._lbfgs import Memory
+from jaxmc.problems import Certificate, ChainProblem
 from jaxmc.problems.chain._gradient import Evaluation, evaluate
-from jaxmc.problems.chain._problem import ChainProblem, split
-from jaxmc.problems.flat._certificate import Certificate
+from jaxmc.problems.chain._recursions import split
 from jaxmc.solvers._base import select
 from jaxmc.solvers._chain._solver import ChainSolver
 
@@ -61,7 +60,6 @@ class _State(NamedTuple):
     axes: Axes
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class QuasiNewton(ChainSolver):
     """A step is one evaluation, whether its line search accepts it or not."""

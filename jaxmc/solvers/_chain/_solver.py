@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc.problems.flat._certificate import Certificate
+from jaxmc.problems import Certificate
 from jaxmc.solvers._base import Goal, Solver
 
 

@@ -32,7 +32,7 @@ from jaxmc.features._sparse import Sparse
 from jaxmc.hessians._dense import dense
 from jaxmc.losses import MaxEnt
 from jaxmc.losses._base import is_label
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 
 _BATCH_SIZES = 64, 256
 
@@ -48,14 +48,14 @@ class Entropies(NamedTuple):
     gaps: Array
 
 
-def to_shares(problem: Problem, dual: Array) -> Array:
+def to_shares(problem: FlatProblem, dual: Array) -> Array:
     """The distributions q of a feasible dual."""
     rest = jnp.maximum(1 - dual.sum(-1, keepdims=True), 0)
     return jnp.where(is_label(problem.labels, problem.num_classes), rest, dual)
 
 
 def one_pass(
-    problem: Problem, stiffness: Array, beta: Array, seed: Array, arranged: Array, shares: Array
+    problem: FlatProblem, stiffness: Array, beta: Array, seed: Array, arranged: Array, shares: Array
 ) -> Entropies:
     """`stiffness` is C·s·‖x‖²."""
     zero = jnp.zeros((), problem.dtype)
@@ -80,7 +80,7 @@ class _Step(NamedTuple):
 
 
 def _step(
-    problem: Problem,
+    problem: FlatProblem,
     beta: Array,
     row: _Rows,
     scores: Array,
@@ -108,7 +108,7 @@ def _step(
 
 
 @serial.kernel
-def _by_rows(inputs: tuple[Problem, _Rows, Array, Array], state: Entropies) -> Entropies:
+def _by_rows(inputs: tuple[FlatProblem, _Rows, Array, Array], state: Entropies) -> Entropies:
     problem, rows, beta, seed = inputs
     features = problem.features
     assert isinstance(features, Sparse | Joint)
@@ -129,7 +129,7 @@ def _by_rows(inputs: tuple[Problem, _Rows, Array, Array], state: Entropies) -> E
     return serial.shuffled(problem.num_rows, seed, visit, state)
 
 
-def _by_batches(inputs: tuple[Problem, _Rows, Array, Array], state: Entropies) -> Entropies:
+def _by_batches(inputs: tuple[FlatProblem, _Rows, Array, Array], state: Entropies) -> Entropies:
     problem, rows, beta, seed = inputs
     num_rows = problem.num_rows
     # A larger batch reads the parameters less often, and has more rows that disturb each other.

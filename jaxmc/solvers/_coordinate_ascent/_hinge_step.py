@@ -26,7 +26,7 @@ from jaxmc._numerics.serial import get, loop, put, when
 from jaxmc.features._explicit import explicit
 from jaxmc.losses import MaxHinge
 from jaxmc.losses._base import is_label
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 
 # Steps go this far beyond the row's optimum. Any factor below 2 still climbs.
 _OVERSHOOT = 1.25
@@ -47,7 +47,7 @@ class Hinges(NamedTuple):
 class Setting(NamedTuple):
     """What they only read."""
 
-    problem: Problem
+    problem: FlatProblem
     costs: Array
     stiffness: Array
     """C·s·‖x‖²."""
@@ -75,14 +75,14 @@ class Block(NamedTuple):
         return cls(jnp.zeros(shape[0], jnp.int32), lanes, lanes, jnp.zeros(shape[0], dtype))
 
 
-def to_shifts(problem: Problem, dual: Array) -> Array:
+def to_shifts(problem: FlatProblem, dual: Array) -> Array:
     """The shifts of a feasible dual."""
     total = dual.sum(-1, keepdims=True)
     total = jnp.minimum(total, 1) if isinstance(problem.loss, MaxHinge) else total
     return jnp.where(is_label(problem.labels, problem.num_classes), -total, dual)
 
 
-def bounds(problem: Problem, row: Array, column: Array) -> tuple[Array, Array]:
+def bounds(problem: FlatProblem, row: Array, column: Array) -> tuple[Array, Array]:
     """The range of one shift."""
     at_label, one = column == get(problem.labels, row), jnp.ones((), problem.dtype)
     if isinstance(problem.loss, MaxHinge):
@@ -145,7 +145,7 @@ def _offset(setting: Setting, row: Array, column: Array) -> Array:
     return jnp.where(column == get(problem.labels, row), 0, cost)
 
 
-def _level(problem: Problem, block: Block, row: Array, count: Array) -> Array:
+def _level(problem: FlatProblem, block: Block, row: Array, count: Array) -> Array:
     """μ, by Newton's method inside a bracket. It starts from the μ at which no bound matters."""
     zero = jnp.zeros_like(block.gains[0])
 

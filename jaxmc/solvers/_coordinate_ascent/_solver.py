@@ -14,11 +14,10 @@ from jaxmc._numerics.rounding import matmul
 from jaxmc._numerics.serial import when
 from jaxmc.features._explicit import Explicit, explicit
 from jaxmc.losses import MaxEnt, MaxHinge, SumHinge
-from jaxmc.problems.flat._certificate import Certificate
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.solvers._alternating import first_beta, loss_gap
 from jaxmc.solvers._ascent import own_curvatures
-from jaxmc.solvers._base import Goal, Solver
+from jaxmc.solvers._base import FlatSolver, Goal
 from jaxmc.solvers._coordinate_ascent import _entropy_pass, _hinge_passes
 from jaxmc.solvers._coordinate_ascent._hinge_step import Hinges, Setting, to_shifts
 
@@ -47,9 +46,8 @@ class _State(NamedTuple):
     """The same when the pace was last judged."""
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class CoordinateAscent(Solver):
+class CoordinateAscent(FlatSolver):
     """Dual ascent on few rows at a time, in random order, for `MaxHinge`, `SumHinge` and `MaxEnt`.
 
     For maxent a step is a pass over the rows. For a hinge it scores all rows once, and then passes
@@ -59,19 +57,21 @@ class CoordinateAscent(Solver):
     check_every: ClassVar[int] = 64
     default_max_steps: ClassVar[int] = 10_000
     estimates: ClassVar[bool] = True
+    paired: ClassVar[bool] = True
 
     @staticmethod
-    def takes(problem: Problem) -> bool:
+    def takes(problem: FlatProblem) -> bool:
         known = type(problem.loss) in (MaxHinge, SumHinge, MaxEnt)
         return known and isinstance(problem.features, Explicit)
 
-    def require(self, problem: Problem) -> None:
+    def require(self, problem: FlatProblem) -> None:
+        super().require(problem)
         if not self.takes(problem):
             raise ValueError(
                 "CoordinateAscent needs MaxHinge, SumHinge or MaxEnt, and no kernel: use Newton()"
             )
 
-    def init(self, problem: Problem, params: Array, dual: Array) -> _State:
+    def init(self, problem: FlatProblem, params: Array, dual: Array) -> _State:
         one = jnp.ones((), problem.dtype)
         arranged = when(
             dual.any(),
@@ -82,11 +82,11 @@ class CoordinateAscent(Solver):
         beta, inf = first_beta(problem, params), one * jnp.inf
         return _State(arranged, shifts, beta, 0 * one, jnp.int32(0), one, inf, inf)
 
-    def step(self, problem: Problem, state: _State) -> _State:
+    def step(self, problem: FlatProblem, state: _State) -> _State:
         return self.pursue(problem, state, jnp.int32(1), lambda _: jnp.array(False))[0]
 
     def pursue(
-        self, problem: Problem, state: _State, steps: Array, goal: Goal
+        self, problem: FlatProblem, state: _State, steps: Array, goal: Goal
     ) -> tuple[_State, Array, Array]:
         window, pace = _SMOOTH_PACE if problem.loss.smooth else _HINGE_PACE
         first, stiffness = state.steps, own_curvatures(problem)
@@ -108,21 +108,21 @@ class CoordinateAscent(Solver):
         caution = jnp.where(met, jnp.minimum(4 * state.caution, 1e6), state.caution)
         return state._replace(caution=caution), state.steps - first, slow
 
-    def propose(self, problem: Problem, state: _State) -> tuple[Array, Array]:
+    def propose(self, problem: FlatProblem, state: _State) -> tuple[Array, Array]:
         return _params(problem, state), state.shifts
 
 
-def _arrange(problem: Problem, vector: Array) -> Array:
+def _arrange(problem: FlatProblem, vector: Array) -> Array:
     return explicit(problem.features).arrange(vector)
 
 
-def _params(problem: Problem, state: _State) -> Array:
+def _params(problem: FlatProblem, state: _State) -> Array:
     vector = _arrange(problem, state.arranged)
     return vector if problem.euclidean else vector * state.beta
 
 
 def _judge(
-    problem: Problem, state: _State, losses: Array, gap: Array, goal: Goal
+    problem: FlatProblem, state: _State, losses: Array, gap: Array, goal: Goal
 ) -> tuple[Array, Array, Array]:
     """From sums of the rows' terms: the relative gap, whether it meets the goal, and the next β."""
     regularizer, beta = problem.regularizer, state.beta
@@ -137,7 +137,7 @@ def _judge(
 
 
 def _hinge_turn(
-    problem: Problem, state: _State, stiffness: Array, goal: Goal, first: Array
+    problem: FlatProblem, state: _State, stiffness: Array, goal: Goal, first: Array
 ) -> tuple[_State, Array, Array]:
     scores = problem.features.scores(_arrange(problem, state.arranged))
     violations = problem.violations(scores if problem.euclidean else scores * state.beta)
@@ -157,7 +157,7 @@ def _hinge_turn(
 
 
 def _entropy_turn(
-    problem: Problem, state: _State, stiffness: Array, goal: Goal, first: Array
+    problem: FlatProblem, state: _State, stiffness: Array, goal: Goal, first: Array
 ) -> tuple[_State, Array, Array]:
     found = _entropy_pass.one_pass(
         problem, stiffness, state.beta, state.steps, state.arranged, state.shifts

@@ -3,11 +3,10 @@
 import dataclasses
 from typing import ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc.problems.flat._problem import Problem
+from jaxmc.problems import FlatProblem
 from jaxmc.solvers._alternating import first_beta, next_beta
 from jaxmc.solvers._ascent import own_curvatures
 from jaxmc.solvers._base import DualSolver
@@ -25,7 +24,6 @@ class _State(NamedTuple):
     """NaN outside the last working set."""
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Decomposition(DualSolver):
     """Each step nearly solves the dual of the rows that promise most, on their own Gram matrix.
@@ -36,7 +34,7 @@ class Decomposition(DualSolver):
     check_every: ClassVar[int] = 1
     default_max_steps: ClassVar[int] = 1000
 
-    def require(self, problem: Problem) -> None:
+    def require(self, problem: FlatProblem) -> None:
         super().require(problem)
         if problem.features.joint:
             raise ValueError(
@@ -44,10 +42,10 @@ class Decomposition(DualSolver):
                 "CoordinateAscent()"
             )
 
-    def init(self, problem: Problem, params: Array, dual: Array) -> _State:
+    def init(self, problem: FlatProblem, params: Array, dual: Array) -> _State:
         return _State(dual, first_beta(problem, params), jnp.full_like(dual, jnp.nan))
 
-    def step(self, problem: Problem, state: _State) -> _State:
+    def step(self, problem: FlatProblem, state: _State) -> _State:
         # The last certificate had this product too, but nothing of it comes back to a solver.
         vector = problem.dual_vector(state.dual)
         beta = next_beta(problem, state.beta, vector, state.dual)
@@ -59,11 +57,11 @@ class Decomposition(DualSolver):
         unknown = jnp.full_like(state.dual, jnp.nan)
         return _State(state.dual.at[rows].set(dual), beta, unknown.at[rows].set(multipliers))
 
-    def propose(self, problem: Problem, state: _State) -> tuple[Array, Array]:
+    def propose(self, problem: FlatProblem, state: _State) -> tuple[Array, Array]:
         return problem.features.combine(problem.coefficients(state.dual)) * state.beta, state.dual
 
 
-def _working_set(problem: Problem, dual: Array, scores: Array) -> Array:
+def _working_set(problem: FlatProblem, dual: Array, scores: Array) -> Array:
     """The rows where a step on that row alone gains most, and then those nearest to gaining."""
     num_rows = problem.num_rows
     size = min(max(int(_SHARE * num_rows), _LEAST_ROWS), _MOST_ROWS)

@@ -13,8 +13,8 @@ from jax.typing import DTypeLike
 
 from jaxmc._numerics.rounding import matmul, norm
 from jaxmc.hessians._dense import cholesky
-from jaxmc.losses._base import is_label
-from jaxmc.problems.flat._problem import Problem, less_mean
+from jaxmc.losses._base import is_label, less_mean
+from jaxmc.problems import FlatProblem
 from jaxmc.solvers._ascent import own_curvatures
 from jaxmc.solvers._decomposition._anderson import fixed_point
 
@@ -30,7 +30,7 @@ _LEAST_PENALTY = 1e-5
 
 
 def improve(
-    problem: Problem, dual: Array, scores: Array, beta: Array, multipliers: Array
+    problem: FlatProblem, dual: Array, scores: Array, beta: Array, multipliers: Array
 ) -> tuple[Array, Array]:
     """A better dual, given the scores at this one, in which other rows may have a part.
 
@@ -75,7 +75,7 @@ def improve(
 
 
 def _ascend(
-    problem: Problem, gram: Array, beta: Array, slope: Array, dual: Array, found: Array
+    problem: FlatProblem, gram: Array, beta: Array, slope: Array, dual: Array, found: Array
 ) -> Array:
     """`found` if it is no worse than `dual`, and otherwise the best point on the way to it."""
     loss, costs = problem.row_loss, problem.row_costs
@@ -88,7 +88,7 @@ def _ascend(
     return jnp.where(2 * rise >= bend, found, dual + share * (found - dual))
 
 
-def _unit_gram(problem: Problem) -> Array:
+def _unit_gram(problem: FlatProblem) -> Array:
     """G: the Gram matrix of the rows at unit length, and zero for rows that have no effect."""
     norms, rows = problem.features.norms, jnp.arange(problem.num_rows)
     scales = jnp.where(problem.row_costs * norms > 0, 1 / norms, 0)

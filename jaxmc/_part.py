@@ -1,0 +1,47 @@
+"""What losses, regularisers, kernels and solvers have in common."""
+
+import abc
+from typing import Any, ClassVar, NoReturn, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxmc._numerics.pytree import register_variant
+
+_Method = TypeVar("_Method")
+
+
+class Part(abc.ABC):
+    """A replaceable piece of a fit. Write a subclass as a frozen dataclass.
+
+    It is a pytree without being registered. Fields annotated `bool`, `int` or `str`, and those that
+    hold functions, are static. The others are leaves, so `jax.vmap` can sweep them.
+    """
+
+    name: ClassVar[str]
+    """For messages and model files; by default that of the class."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.name = vars(cls).get("name", cls.__name__)
+        register_variant(cls)
+
+    def validated(self, dtype: DTypeLike) -> Self:
+        """This part with its numbers in the precision of a problem. Override it to raise
+        `ValueError` for bad values, which may be traced."""
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self)
+
+    def provides(self, *methods: str) -> bool:
+        """Whether the class has written all of these optional methods."""
+        return not any(getattr(getattr(self, name), "is_optional", False) for name in methods)
+
+    def lacks(self, method: str) -> NoReturn:
+        """The body of an optional method."""
+        raise ValueError(f"this needs the method {method}, which {type(self).__name__} lacks")
+
+
+def optional(method: _Method) -> _Method:
+    """Marks a method that has no default, since none would be true of every part."""
+    method.is_optional = True  # type: ignore[attr-defined]
+    return method

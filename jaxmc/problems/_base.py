@@ -1,0 +1,136 @@
+"""What every kind of training problem offers to solvers, to leave-one-out and to the theorems.
+
+    P(W) = (1/n) Σ_i s_i L_i(W) + lam·R(W),        C = 1/(lam·n)
+
+A *row* is one example: a feature vector, a candidate list or a sequence.
+"""
+
+import abc
+import dataclasses
+from typing import Any, Self
+
+import chex
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxmc._inputs import is_traced
+from jaxmc.features._base import Features
+from jaxmc.losses import Loss
+from jaxmc.problems._certificate import Certificate
+from jaxmc.regularizers._block_norm import Euclidean, Regularizer
+
+
+class Problem(abc.ABC):
+    """A frozen dataclass and a pytree, in which `lam`, `weights` and all real parameters are
+    leaves."""
+
+    features: Features
+    labels: Array
+    weights: Array
+    lam: Array
+    loss: Loss
+    num_classes: int
+    regularizer: Regularizer
+
+    @property
+    def num_rows(self) -> int:
+        """n, whatever the weights."""
+        return self.weights.shape[-1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The precision of every computation on this problem."""
+        return self.features.dtype
+
+    @property
+    def norm_order(self) -> Array | float:
+        """p."""
+        return self.regularizer.order
+
+    @property
+    def euclidean(self) -> bool:
+        """Whether R is known to be ½‖W‖²."""
+        return isinstance(self.regularizer, Euclidean)
+
+    @property
+    def row_costs(self) -> Array:
+        """C·s_i: the weights of the losses in P/lam.
+
+        Traced values were never validated, so a bad one becomes NaN, which no certificate passes.
+        """
+        valid = (self.weights >= 0) & (self.lam > 0)
+        return jnp.where(valid, self.weights / self.lam / self.num_rows, jnp.nan)
+
+    @property
+    @abc.abstractmethod
+    def params_shape(self) -> tuple[int, ...]: ...
+
+    @property
+    @abc.abstractmethod
+    def dual_shape(self) -> tuple[int, ...]: ...
+
+    @property
+    @abc.abstractmethod
+    def reach(self) -> Array:
+        """M_i: no difference of row i's scores moves by more than M_i·‖ΔW‖."""
+
+    @property
+    @abc.abstractmethod
+    def unit_costs(self) -> bool:
+        """Whether every wrong candidate is known to cost 1."""
+
+    @abc.abstractmethod
+    def primal_value(self, params: Array) -> Array:
+        """P(W). Differentiation gives a subgradient."""
+
+    @abc.abstractmethod
+    def dual_value(self, dual: Array) -> Array:
+        """D, or -inf for an infeasible dual."""
+
+    @abc.abstractmethod
+    def duality_gap(self, params: Array, dual: Array) -> Array:
+        """A bound on P(params) - D(dual) that allows for rounding."""
+
+    @abc.abstractmethod
+    def feasible(self, dual: Array) -> Array:
+        """A feasible dual, which is this one if it was."""
+
+    @abc.abstractmethod
+    def certify(self, params: Array, dual: Array, paired: bool = False) -> Certificate:
+        """The certificate of any parameters and any dual, which is first made feasible. `paired`
+        is a hint that the parameters are those of this very dual."""
+
+    @abc.abstractmethod
+    def start_from(self, params: Any, dual: Any) -> tuple[Any, Any]:
+        """What this problem can use of another fit's parameters and dual."""
+
+    def objective(self, losses: Array, penalty: ArrayLike) -> Array:
+        """P, from each row's loss and R."""
+        return jnp.mean(self.weights * losses) + self.lam * penalty
+
+    def without(self, rows: Array) -> Self:
+        """The problem with zero weight on one row or on several, and the same lam·n. A row out of
+        range gives NaN."""
+        weights = jnp.asarray(self.weights).at[rows].set(0, mode="drop")
+        known = ((rows >= 0) & (rows < self.num_rows)).all()
+        return self.but(weights=jnp.where(known, weights, jnp.nan))
+
+    def but(self, **fields: Any) -> Self:
+        """This problem with other values of some fields, which are not validated."""
+        return dataclasses.replace(self, **fields)  # type: ignore[type-var]
+
+    def require_strong_convexity(self, what: str, advice: str) -> None:
+        if not is_traced(self.norm_order) and np.asarray(self.norm_order) == 1:
+            raise ValueError(f"{what} needs norm_order > 1: {advice}")
+
+    def as_params(self, params: ArrayLike) -> Array:
+        params = jnp.asarray(params, self.dtype)
+        chex.assert_shape(params, self.params_shape)
+        return params
+
+    def as_dual(self, dual: ArrayLike) -> Array:
+        dual = jnp.asarray(dual, self.dtype)
+        chex.assert_shape(dual, self.dual_shape)
+        return dual

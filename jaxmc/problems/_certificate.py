@@ -1,0 +1,120 @@
+"""What is proved about an iterate: its duality gap, and a ball around the exact solution.
+
+Gaps here are in units of P/lam, and distances are in the regulariser's norm.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxmc._numerics.rounding import gamma, underflow
+
+if TYPE_CHECKING:
+    from jaxmc.problems._base import Problem
+
+
+class Imbalance(NamedTuple):
+    """What a norm order below 2 adds to a certificate."""
+
+    gap: Array
+    """A bound on R(W) - ½Σ‖W_j‖²/β_j + R*(V) - ½Σβ_j‖V_j‖²."""
+    modulus: Array
+
+
+class Certificate(NamedTuple):
+    """What is proved about parameters W and a feasible dual a. At p = 2, β is 1."""
+
+    params: Array
+    dual: Array
+    primal_value: Array
+    residual: Array
+    """The parameters of W/β - V(a), for the β of W. For a smooth loss, the gradient of P/lam."""
+    residual_norm: Array
+    """A bound on √(Σβ_j‖residual_j‖²)."""
+    residual_error: Array
+    """A bound on that norm of the rounding error in `residual`."""
+    loss_gap: Array
+    """A bound on Σ_i C s_i [L_i - a_i·v_i + Ω(a_i)]."""
+    imbalance: Imbalance | None
+    allowance: Array
+    """Roughly the part of the last two that allows for rounding. It only decides when to stop."""
+    convex: Array
+    """False if the loss or the kernel showed itself not to be. Nothing is proved then."""
+
+    @classmethod
+    def blank(cls, problem: Problem) -> Self:
+        """A placeholder of the right shapes, which proves nothing."""
+        params, dual, zero = (
+            jnp.zeros(shape, problem.dtype)
+            for shape in (problem.params_shape, problem.dual_shape, ())
+        )
+        imbalance = None if problem.euclidean else Imbalance(zero, zero)
+        return cls(params, dual, zero, params, zero, zero, zero, imbalance, zero, jnp.array(False))
+
+    @classmethod
+    def estimate(cls, problem: Problem, params: Array, value: Array, gap: Array) -> Self:
+        """A solver's guess at its next certificate, to try a goal on. It proves nothing."""
+        guess = cls.blank(problem)._replace(
+            params=params, primal_value=value, loss_gap=gap, convex=jnp.array(True)
+        )
+        if guess.imbalance is None:
+            return guess
+        modulus = jnp.asarray(problem.regularizer.modulus)
+        return guess._replace(imbalance=guess.imbalance._replace(modulus=modulus))
+
+    @property
+    def norm_gap(self) -> Array:
+        """A bound on R(W) + R*(V) - ⟨W, V⟩."""
+        gap = (self.residual_norm + self.residual_error) ** 2 / 2
+        return gap if self.imbalance is None else gap + self.imbalance.gap
+
+    @property
+    def scaled_gap(self) -> Array:
+        """A bound on (P(W) - D(a))/lam."""
+        return self.loss_gap + self.norm_gap
+
+    @property
+    def noise(self) -> Array:
+        """Roughly the least `scaled_gap` that this precision can prove."""
+        return self.allowance + self.residual_error**2 / 2
+
+    @property
+    def at_floor(self) -> Array:
+        """Whether the gap is little more than its allowance for rounding."""
+        return self.scaled_gap <= 1.5 * self.noise
+
+    @property
+    def center(self) -> Array:
+        """(W + V)/2 at p = 2, and otherwise W."""
+        return self.params - self.residual / 2 if self.imbalance is None else self.params
+
+    def offset(self) -> Array:
+        """A bound on the distance from W to `center`."""
+        return self.residual_norm / 2 if self.imbalance is None else jnp.zeros_like(self.loss_gap)
+
+    def radius(self, removed: ArrayLike = 0.0) -> Array:
+        """A bound on the distance from `center` to the exact solution; infinite at p = 1.
+
+        With `removed` = ‖φ(x_k) ⊗ α_k‖_{2,p*} it bounds the distance to the solution without row
+        k: from `center` - φ(x_k) ⊗ α_k/2 at p = 2, and otherwise from `center`.
+        """
+        if self.imbalance is None:
+            half = (self.residual_norm + self.residual_error + removed) / 2
+            return jnp.sqrt(self.loss_gap + half**2) + self.residual_error / 2
+        modulus = self.imbalance.modulus
+        half = (jnp.sqrt(2 * self.norm_gap / modulus) + removed / modulus) / 2
+        return jnp.where(modulus == 0, jnp.inf, half + jnp.sqrt(half**2 + self.loss_gap / modulus))
+
+    def params_radius(self) -> Array:
+        """A bound on the distance from W itself to the exact solution."""
+        return self.radius() + self.offset()
+
+    def gap(self, problem: Problem) -> Array:
+        """A bound on P(W) - D(a), wide enough to show in the rounded value of P."""
+        resolution = gamma(32, problem.dtype) * abs(self.primal_value)
+        gap = problem.lam * self.scaled_gap + resolution + underflow(2, problem.dtype)
+        return jnp.where(self.convex, gap, jnp.inf)
