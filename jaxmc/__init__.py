@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from jaxmc import _aliases, bounds, kernels, loo, losses, solvers
+from jaxmc._check import check
 from jaxmc.chains import Chain
 from jaxmc.data.model_file import load, save
 from jaxmc.features._candidates import Candidates
@@ -42,6 +43,7 @@ __all__ = [
     "Status",
     "SumHinge",
     "bounds",
+    "check",
     "dual_objective",
     "duality_gap",
     "kernels",

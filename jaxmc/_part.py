@@ -41,6 +41,11 @@ class Part(abc.ABC):
         raise ValueError(f"this needs the method {method}, which {type(self).__name__} lacks")
 
 
+def is_own(part: object) -> bool:
+    """Whether the very class is one of jaxmc's. A subclass may behave in any way."""
+    return type(part).__module__.startswith("jaxmc.")
+
+
 def optional(method: _Method) -> _Method:
     """Marks a method that has no default, since none would be true of every part."""
     method.is_optional = True  # type: ignore[attr-defined]

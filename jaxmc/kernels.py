@@ -153,7 +153,7 @@ class WithIntercept(Kernel):
         return self.kernel.errors(z) + rounding.gamma(0.65, z.dtype)
 
     def validated(self, dtype: DTypeLike) -> Self:
-        return type(self)(_as_kernel(self.kernel, dtype))
+        return type(self)(as_kernel(self.kernel, dtype))
 
     @property
     def base(self) -> Kernel:
@@ -161,7 +161,7 @@ class WithIntercept(Kernel):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Function(Kernel):
+class FromFunction(Kernel):
     """A user's function. Its rounding is assumed to be that of a sum over the features."""
 
     function: Callable[[Array, Array], ArrayLike]
@@ -179,7 +179,7 @@ class _Function(Kernel):
         return _each_row(rounding.gamma(z.shape[1] + 16, z.dtype) / 2, z)
 
 
-def _as_kernel(kernel: object, dtype: DTypeLike) -> Kernel:
+def as_kernel(kernel: object, dtype: DTypeLike) -> Kernel:
     """A validated kernel, from one of these objects or a function of two rows."""
     if isinstance(kernel, Kernel):
         return kernel.validated(dtype)
@@ -188,7 +188,7 @@ def _as_kernel(kernel: object, dtype: DTypeLike) -> Kernel:
             "kernel must be an object such as jaxmc.kernels.RBF(0.1), or a function of two rows, "
             f"but got {kernel!r}"
         )
-    return _Function(kernel)
+    return FromFunction(kernel)
 
 
-_BY_NAME: dict[str, type[Kernel]] = {k.name: k for k in (Linear, RBF, Polynomial, Precomputed)}
+BY_NAME: dict[str, type[Kernel]] = {k.name: k for k in (Linear, RBF, Polynomial, Precomputed)}

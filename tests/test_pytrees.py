@@ -9,7 +9,7 @@ from jaxmc import kernels, losses, solvers
 from jaxmc._numerics.pytree import register_variant
 
 VARIANTS = [
-    *(loss() for loss in losses._BY_NAME.values()),
+    *(loss() for loss in losses.BY_NAME.values()),
     COMPOSITE,
     kernels.Linear(),
     kernels.RBF(1.0),

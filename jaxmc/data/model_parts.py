@@ -15,7 +15,7 @@ def describe_loss(loss: losses.Loss) -> dict[str, Any]:
     """A `Composite` keeps only its name, since prediction needs neither of its functions."""
     if type(loss) is losses.Composite:
         return {"name": loss.name, "parameters": {}}
-    if losses._BY_NAME.get(loss.name) is not type(loss):
+    if losses.BY_NAME.get(loss.name) is not type(loss):
         raise ValueError(f"Only jaxmc's own losses can be saved, not {type(loss).__name__}.")
     return {"name": loss.name, "parameters": {k: float(v) for k, v in vars(loss).items()}}
 
@@ -25,9 +25,9 @@ def build_loss(record: dict[str, Any]) -> losses.Loss:
     name = record["name"]
     if name == losses.Composite.name:
         return losses.Composite(_not_saved, _not_saved)
-    if name not in losses._BY_NAME:
+    if name not in losses.BY_NAME:
         raise UnknownPartError(f"uses the loss {name!r}")
-    return losses._BY_NAME[name](**record["parameters"])
+    return losses.BY_NAME[name](**record["parameters"])
 
 
 def _not_saved(value: Any) -> NoReturn:
@@ -42,7 +42,7 @@ def describe_kernel(kernel: kernels.Kernel) -> dict[str, Any]:
     parameters: dict[str, Any]
     if type(kernel) is kernels.WithIntercept:
         parameters = {"kernel": describe_kernel(kernel.kernel)}
-    elif kernels._BY_NAME.get(getattr(kernel, "name", "")) is type(kernel):
+    elif kernels.BY_NAME.get(getattr(kernel, "name", "")) is type(kernel):
         kernel.validated(np.float64)
         parameters = {key: np.asarray(value).item() for key, value in vars(kernel).items()}
     else:
@@ -58,10 +58,10 @@ def build_kernel(record: dict[str, Any]) -> kernels.Kernel:
     name = record["name"]
     if name == kernels.WithIntercept.name:
         return kernels.WithIntercept(build_kernel(record["parameters"]["kernel"]))
-    if name not in kernels._BY_NAME:
+    if name not in kernels.BY_NAME:
         raise UnknownPartError(f"uses the kernel {name!r}")
     parameters = record["parameters"]
-    kernel = kernels._BY_NAME[name](**parameters)
+    kernel = kernels.BY_NAME[name](**parameters)
     for key in vars(kernel):
         if type(parameters[key]) not in ((int,) if key == "degree" else (int, float)):
             raise ValueError(f"the kernel's {key} is {parameters[key]!r}.")

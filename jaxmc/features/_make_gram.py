@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxmc import _inputs
 from jaxmc._numerics.rounding import is_double, underflow
 from jaxmc.features._gram import Gram, entry_errors, in_blocks, row_entries
-from jaxmc.kernels import Kernel, Precomputed, _Function
+from jaxmc.kernels import FromFunction, Kernel, Precomputed
 
 # A user's kernel has its eigenvalues checked on up to this many evenly spaced rows, and if it is
 # stored, on a Krylov subspace of all rows.
@@ -79,7 +79,7 @@ def _check(gram: Gram) -> None:
             f"kernel must be finite in {norms.dtype} and non-negative between a row and itself, "
             f"but is not for row {bad[0]}"
         )
-    if not isinstance(gram.kernel.base, Precomputed | _Function):
+    if not isinstance(gram.kernel.base, Precomputed | FromFunction):
         return
     rows = np.linspace(0, len(norms) - 1, min(len(norms), _CHECKED_ROWS)).astype(int)
     matrix = np.asarray(_principal(gram, rows))

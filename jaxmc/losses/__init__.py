@@ -1,6 +1,6 @@
 """Multi-class losses, as plain functions of scores and as objects for `make_problem`."""
 
-from jaxmc.losses._base import Loss
+from jaxmc.losses._base import Curvature, Loss
 from jaxmc.losses._composite import Composite
 from jaxmc.losses._hinge import MaxHinge, SumHinge, max_hinge, sum_hinge
 from jaxmc.losses._lee_lin_wahba import LeeLinWahba, lee_lin_wahba
@@ -14,7 +14,7 @@ from jaxmc.losses._margin import (
 from jaxmc.losses._max_ent import MaxEnt, max_ent
 
 # The losses whose parameters are all numbers.
-_BY_NAME: dict[str, type[Loss]] = {
+BY_NAME: dict[str, type[Loss]] = {
     loss.name: loss
     for loss in (
         SumHinge,
@@ -28,7 +28,9 @@ _BY_NAME: dict[str, type[Loss]] = {
 }
 
 __all__ = [
+    "BY_NAME",
     "Composite",
+    "Curvature",
     "LeeLinWahba",
     "Loss",
     "LqHinge",

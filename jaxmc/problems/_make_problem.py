@@ -21,7 +21,7 @@ from jaxmc.features._dense import Dense
 from jaxmc.features._joint import Joint
 from jaxmc.features._make_gram import make_gram
 from jaxmc.features._sparse import Sparse
-from jaxmc.kernels import Kernel, _as_kernel
+from jaxmc.kernels import Kernel, as_kernel
 from jaxmc.losses import Loss
 from jaxmc.problems.flat._problem import FlatProblem
 from jaxmc.regularizers._block_norm import BlockNorm, Euclidean, Regularizer
@@ -193,7 +193,7 @@ def _features(x: Any, kernel: Any, gram_budget: float) -> Features:
         return Sparse.of(x) if scipy.sparse.issparse(x) else dataclasses.replace(_dense(x), x=x)
     if not isinstance(gram_budget, numbers.Real) or not float(gram_budget) >= 0:
         raise ValueError(f"gram_budget must be a number of bytes, but got {gram_budget!r}")
-    return make_gram(_as_kernel(kernel, x.dtype), x, gram_budget)
+    return make_gram(as_kernel(kernel, x.dtype), x, gram_budget)
 
 
 def _regularizer(norm_order: Any, dtype: np.dtype) -> Regularizer:

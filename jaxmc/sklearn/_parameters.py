@@ -7,19 +7,19 @@ import numpy as np
 
 from jaxmc import kernels, losses
 
-_KERNELS = kernels._BY_NAME | {"poly": kernels.Polynomial}
+_KERNELS = kernels.BY_NAME | {"poly": kernels.Polynomial}
 
 
 def make_loss(loss: Any) -> losses.Loss:
     """A loss from its name, or the object itself."""
     if isinstance(loss, losses.Loss):
         return loss
-    if not isinstance(loss, str) or loss not in losses._BY_NAME:
+    if not isinstance(loss, str) or loss not in losses.BY_NAME:
         raise ValueError(
-            f"loss must be one of {list(losses._BY_NAME)}, or an object such as "
+            f"loss must be one of {list(losses.BY_NAME)}, or an object such as "
             f"jaxmc.MaxEnt(margin=1.0), but got {loss!r}"
         )
-    return losses._BY_NAME[loss]()
+    return losses.BY_NAME[loss]()
 
 
 def make_kernel(kernel: Any, gamma: Any, degree: Any, coef0: Any) -> Any:

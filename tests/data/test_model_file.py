@@ -153,7 +153,7 @@ PRECOMPUTED = kernel_model(kernels.WithIntercept(kernels.Precomputed()))
         PRECOMPUTED,
         kernel_model(kernels.Linear(), count=0),
         kernel_model(kernels.WithIntercept(kernels.Polynomial(2, 0.5, 0.0)), dtype=np.float32),
-        *(Model(np.eye(2), loss()) for loss in jaxmc.losses._BY_NAME.values()),
+        *(Model(np.eye(2), loss()) for loss in jaxmc.losses.BY_NAME.values()),
     ],
 )
 def test_every_kernel_and_loss_makes_the_round_trip(tmp_path, model):
@@ -180,7 +180,7 @@ def test_a_composite_model_predicts_without_its_functions(tmp_path):
 @pytest.mark.parametrize("kernel", [np.dot, kernels.WithIntercept(np.dot)])
 def test_a_function_kernel_is_not_saved(tmp_path, kernel):
     with pytest.raises(ValueError, match=r"cannot be saved.*Precomputed"):
-        jaxmc.save(kernel_model(kernels._as_kernel(kernel, float)), tmp_path / "model.npz")
+        jaxmc.save(kernel_model(kernels.as_kernel(kernel, float)), tmp_path / "model.npz")
     assert not list(tmp_path.iterdir())
 
 

@@ -30,7 +30,7 @@ def _one_of(names: Iterable[str]) -> Any:
 
 _LOSS_KEYS: dict[str, _Keys] = {
     name: {key: (float, value) for key, value in vars(loss()).items()}
-    for name, loss in losses._BY_NAME.items()
+    for name, loss in losses.BY_NAME.items()
 } | {"composite": {"psi": (_one_of(composite.PSI), None), "phi": (_one_of(composite.PHI), None)}}
 _GAMMA: _Keys = {"gamma": (Positive | Literal["scale"], "scale")}
 _BUDGET: _Keys = {"gram_budget": (NonNegative, 2e9)}
@@ -132,7 +132,7 @@ class ModelConfig(Table):
         parameters = {key: self.parameters[key] for key in _LOSS_KEYS[self.loss]}
         if self.loss == "composite":
             return composite.make_composite(**parameters)
-        return losses._BY_NAME[self.loss](**parameters)
+        return losses.BY_NAME[self.loss](**parameters)
 
     def kernel_parameters(self) -> dict[str, Any]:
         return {

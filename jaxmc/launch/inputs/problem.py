@@ -29,7 +29,7 @@ _CONFIG_WORDS = {
     "jaxmc.solvers.Primal(optimizer)": '"primal"',
     "Primal(optimizer)": '"primal"',
     **{solver.__name__: f'"{name}"' for name, solver in _SOLVERS.items()},
-    **{loss.__name__: f'"{name}"' for name, loss in jaxmc.losses._BY_NAME.items()},
+    **{loss.__name__: f'"{name}"' for name, loss in jaxmc.losses.BY_NAME.items()},
     "Composite": 'the loss "composite"',
 }
 
@@ -46,7 +46,7 @@ def make_kernel(model: ModelConfig) -> kernels.Kernel | None:
     """The kernel without its intercept. Its gamma may still be "scale"."""
     if model.kernel == "none":
         return None
-    return kernels._BY_NAME[model.kernel](**model.kernel_parameters())
+    return kernels.BY_NAME[model.kernel](**model.kernel_parameters())
 
 
 def class_factors(model: ModelConfig, classes: tuple[Label, ...]) -> Any:
