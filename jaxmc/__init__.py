@@ -19,7 +19,7 @@ from jaxmc.losses import (
     MaxHinge,
     SumHinge,
 )
-from jaxmc.models._model import make_model, predict, probabilities, scores
+from jaxmc.models._model import make_model, predict, predict_labels, probabilities, scores
 from jaxmc.problems import FlatProblem as Problem
 from jaxmc.problems._make_problem import make_problem
 from jaxmc.problems._objectives import dual_objective, duality_gap, primal_objective, project_dual
@@ -56,6 +56,7 @@ __all__ = [
     "optimal_beta",
     "partial_dual_objective",
     "predict",
+    "predict_labels",
     "primal_objective",
     "probabilities",
     "project_dual",

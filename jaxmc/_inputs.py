@@ -10,9 +10,12 @@ import scipy.sparse
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxmc._names import by_class
 from jaxmc._numerics.devices import host_bytes
 
 _ALIGNMENT = 64
+# What NumPy makes of NaT, the missing time, in a cast to numbers.
+NOT_A_TIME = -(2.0**63)
 
 
 def is_traced(value: Any) -> bool:
@@ -20,6 +23,11 @@ def is_traced(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
     return isinstance(value, jax.core.Tracer)
+
+
+def is_readable(value: Any) -> bool:
+    """Whether this process can see the entries: they are neither traced nor on other hosts."""
+    return not is_traced(value) and getattr(value, "is_fully_addressable", True)
 
 
 def as_numbers(value: Any, name: str) -> Any:
@@ -30,6 +38,7 @@ def as_numbers(value: Any, name: str) -> Any:
         array = np.asarray(value)
         if array.dtype == object:
             array = array.astype(float)
+            array[array == NOT_A_TIME] = np.nan
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
@@ -43,8 +52,8 @@ def require(good: Any, name: str, rule: str, values: Any) -> None:
         return
     index = tuple(np.argwhere(~np.atleast_1d(good))[0])
     place = ", ".join(f"{axis} {i}" for axis, i in zip(("row", "column"), index, strict=False))
-    found = f"{place} has" if np.ndim(good) else "got"
-    raise ValueError(f"{name} must be {rule}, but {found} {np.atleast_1d(values)[index]}")
+    subject = f"{place} has" if np.ndim(good) else "got"
+    raise ValueError(f"{name} must be {rule}, but {subject} {np.atleast_1d(values)[index]}")
 
 
 def as_floats(value: Any, name: str, dtype: DTypeLike) -> Any:
@@ -87,6 +96,45 @@ def as_indices(value: Any, name: str, stop: int) -> Any:
             good, name, f"{'integers' if array.ndim else 'an integer'} from 0 to {stop - 1}", array
         )
     return array.astype(np.int32)
+
+
+def non_negative(value: Any, name: str, dtype: DTypeLike) -> Any:
+    """Finite floats from 0."""
+    array = as_floats(value, name, dtype)
+    require(array >= 0, name, "non-negative", array)
+    return array
+
+
+def per_row(value: Any, name: str, num_rows: int) -> Any:
+    """(n,) numbers, which may be given as a column."""
+    array = as_numbers(value, name)
+    if array.shape not in ((num_rows,), (num_rows, 1)):
+        raise ValueError(
+            f"{name} must have one entry for each of the {num_rows} rows of x, "
+            f"but has shape {array.shape}"
+        )
+    return array.reshape(num_rows)
+
+
+def broadcast(table: Any, name: str, shape: tuple[int, ...]) -> Any:
+    """Numbers in the scores' shape."""
+    table = as_numbers(by_class(table, name), name)
+    try:
+        return (jnp if is_traced(table) else np).broadcast_to(table, shape)
+    except ValueError:
+        raise ValueError(
+            f"{name} has shape {table.shape}, which does not broadcast to the scores' {shape}"
+        ) from None
+
+
+def as_mask(mask: Any, shape: tuple[int, ...], labels: Any = None, name: str = "y") -> Any:
+    """Booleans in the scores' shape, which allow any `labels`."""
+    mask = broadcast(mask, "mask", shape)
+    require((mask == 0) | (mask == 1), "mask", "true or false", mask)
+    if labels is not None and not is_traced([mask, labels]):
+        allowed = np.take_along_axis(mask, labels[..., None], -1)[..., 0] != 0
+        require(allowed, name, "among the candidates of its row of mask", labels)
+    return mask != 0
 
 
 def is_integer(value: Any) -> bool:

@@ -241,8 +241,24 @@ def test_excess_over_the_hinge_is_additive():
 
 @pytest.mark.parametrize("function", [*EXTREMES, losses.lee_lin_wahba])
 @pytest.mark.parametrize("label", [-1, 3])
-def test_a_label_out_of_range_gives_nan(function, label):
-    assert np.isnan(function(jnp.zeros(3), label))
+def test_a_traced_label_out_of_range_gives_nan(function, label):
+    assert np.isnan(jax.jit(function)(np.zeros(3), label))
+
+
+@pytest.mark.parametrize("function", [*EXTREMES, losses.lee_lin_wahba])
+@pytest.mark.parametrize("label", [-1, 3, 2**32, 0.5, np.nan])
+def test_a_label_that_is_no_class_is_refused_by_its_row(function, label):
+    message = "labels must be integers from 0 to 2, but row 1 has"
+    with pytest.raises(ValueError, match=message):
+        function(np.zeros((3, 3)), [0, label, 2])
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(lambda scores: function(scores, np.array([0, label])), np.zeros((2, 3)))
+
+
+@each_function
+def test_a_label_that_is_masked_out_is_refused_by_its_row(function):
+    with pytest.raises(ValueError, match=r"among the candidates.*row 1, column 0 has 2"):
+        function(np.zeros((2, 2, 3)), np.array([[0, 1], [2, 0]]), mask=[True, True, False])
 
 
 @each_function

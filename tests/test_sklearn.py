@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import sklearn
 from reference import Case, assert_true, brute_force, exact, gram, make_case
 from sklearn.base import clone
 from sklearn.datasets import load_iris
@@ -158,6 +159,111 @@ def test_probabilities_are_offered_only_where_they_are_valid():
     np.testing.assert_allclose(model.predict_proba([[0]]), [[0.6, 0.3, 0.1]], atol=1e-5)
 
 
+def test_class_weights_and_costs_are_read_by_their_labels():
+    costs = np.array([[0, 1, 5], [2, 0, 1], [1, 3, 0]])
+    expected = Classifier(class_weight=[1, 3, 9], class_cost=costs).fit(X, Y).coef_
+    for names in (NAMES, np.arange(3), np.arange(1, 4), np.array(["0", "10", "2"])):
+        weights = pd.Series([1, 3, 9], names).iloc[[2, 0, 1]]
+        table = pd.DataFrame(costs, names, names).iloc[[1, 2, 0], [2, 1, 0]]
+        model = Classifier(class_weight=weights, class_cost=table).fit(X, names[Y])
+        np.testing.assert_array_equal(model.coef_, expected)
+    unlabelled = Classifier(class_weight=pd.Series([1, 3, 9]), class_cost=pd.DataFrame(costs))
+    np.testing.assert_array_equal(unlabelled.fit(X, NAMES[Y]).coef_, expected)
+    with pytest.raises(ValueError, match="class_weight has the key 0"):
+        unlabelled.fit(X, Y + 1)
+    with pytest.raises(ValueError, match="class_cost is labelled"):
+        Classifier(class_cost=table).fit(X, NAMES[Y])
+
+
+@pytest.mark.parametrize("name", ["coef_", "intercept_"])
+def test_writing_to_the_coefficients_raises(name):
+    model = pickle.loads(pickle.dumps(Classifier().fit(X, Y)))
+    with pytest.raises(ValueError, match="read-only"):
+        getattr(model, name)[:] = 0
+    with pytest.raises(AttributeError):
+        setattr(model, name, 0)
+
+
+@pytest.mark.parametrize("by_class", [True, False])
+def test_a_class_without_weight_is_never_predicted(by_class, tmp_path):
+    x, kept = X - X.mean(0), Y != 1
+    model = Classifier("max_ent", tol=1e-14, class_weight={"versicolor": 0} if by_class else None)
+    model.fit(x, NAMES[Y], None if by_class else kept)
+    assert model.classes_.tolist() == NAMES.tolist()
+    expected = peer(C=2.0).fit(with_ones(x[kept]), NAMES[Y[kept]])
+    shares = np.insert(expected.predict_proba(with_ones(x)), 1, 0, axis=1)
+    np.testing.assert_allclose(model.predict_proba(x), shares, atol=1e-6)
+    np.testing.assert_allclose(np.exp(model.predict_log_proba(x)), shares, atol=1e-6)
+    np.testing.assert_array_equal(model.predict(x), expected.predict(with_ones(x)))
+    np.testing.assert_allclose(model.decision_function(x), x @ model.coef_.T + model.intercept_)
+    jaxmc.save(model.model_, tmp_path / "model.npz")
+    saved = jaxmc.load(tmp_path / "model.npz")
+    np.testing.assert_allclose(jaxmc.probabilities(saved, x), shares, atol=1e-6)
+    assert set(model.set_params(class_weight=None).fit(x, Y, Y == 1).predict(x)) == {1}
+
+
+def test_a_kernel_never_predicts_a_class_without_weight(tmp_path):
+    model = Classifier("max_ent", kernel="rbf", fit_intercept=False, class_weight={0: 0})
+    # Far from every row, all kernel values are 0.
+    new = np.vstack([X[::2], X[0] + 1000])
+    assert set(model.fit(X[::2], Y[::2]).predict(new)) == {1, 2}
+    jaxmc.save(model.model_, tmp_path / "model.npz")
+    saved = jaxmc.load(tmp_path / "model.npz")
+    np.testing.assert_array_equal(jaxmc.predict(saved, new), model.predict(new))
+
+
+def test_one_sample_weight_is_that_of_every_row():
+    model = Classifier("max_ent", tol=1e-14).fit(X, Y, sample_weight=2)
+    expected = peer().fit(with_ones(X), Y, sample_weight=2)
+    np.testing.assert_allclose(model.coef_, expected.coef_[:, :-1], atol=1e-6)
+
+
+@pytest.mark.parametrize("loss", ["max_ent", "max_hinge"])
+def test_a_warm_start_saves_steps_and_finds_the_same_optimum(loss):
+    model = Classifier(loss, warm_start=True)
+    first = model.fit(X, Y).n_iter_
+    assert model.fit(X, Y).n_iter_ < first
+    for x, y in [(X, Y[::-1]), (X[10:], Y[10:]), (X[:, :3], Y)]:
+        warm, cold = model.fit(x, y).solution_, clone(model).fit(x, y).solution_
+        assert warm.converged
+        assert abs(warm.primal_value - cold.primal_value) <= max(warm.gap, cold.gap)
+
+
+def test_a_missing_time_is_refused():
+    days = pd.Series(pd.to_datetime(Y, unit="D"))
+    gap = days.where(days.index != 3)
+    for x, y, cause in [
+        (gap.to_frame(), Y, "X must be complete, but row 3, column 0 has NaT"),
+        ((gap - days).to_numpy()[:, None], Y, "row 3, column 0 has NaT"),
+        (pd.DataFrame({"size": X[:, 0], "day": gap}), Y, "X mixes dates"),
+        (X, gap, "y must be a label, but row 3 has NaT"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            Classifier().fit(x, y)
+    with pytest.raises(ValueError, match="row 3, column 0 has NaT"):
+        Classifier().fit(X[:, :1], Y).predict(gap.to_frame())
+
+
+def test_array_api_dispatch_in_float32_gives_the_usual_fit(monkeypatch):
+    monkeypatch.setenv("SCIPY_ARRAY_API", "1")
+    x = X.astype(np.float32)
+    expected = Classifier("max_ent", fit_intercept=False).fit(x, Y)
+    with jax.enable_x64(False), sklearn.config_context(array_api_dispatch=True):
+        for rows, y in [(x, Y), (jax.numpy.asarray(x), jax.numpy.asarray(Y))]:
+            model = clone(expected).fit(rows, y)
+            np.testing.assert_array_equal(model.coef_, expected.coef_)
+            np.testing.assert_array_equal(model.predict_proba(rows), expected.predict_proba(x))
+            assert model.score(rows, y) == pytest.approx(np.mean(expected.predict(x) == Y))
+
+
+def test_columns_that_are_named_by_numbers_are_matched_too():
+    frame = pd.DataFrame(X, columns=[2001, 2002, 2003, 2004])
+    model = Classifier().fit(frame, Y)
+    np.testing.assert_array_equal(model.predict(frame.iloc[:, ::-1]), model.predict(X))
+    with pytest.warns(UserWarning, match="y has the index of X in another order"):
+        model.fit(frame, pd.Series(Y)[::-1])
+
+
 def test_buckets_waste_at_most_an_eighth():
     sizes = np.arange(1, 5000)
     buckets = np.array([_padding.bucket(int(size)) for size in sizes])
@@ -183,6 +289,10 @@ def test_buckets_waste_at_most_an_eighth():
         ({"tol": -1}, "tol must be"),
         ({"solver": "lbfgs"}, "solver must be"),
         ({"loo": True}, "loo must be"),
+        ({"C": np.inf}, "C must be finite.*large C"),
+        ({"warm_start": "yes"}, "warm_start must be"),
+        ({"class_weight": pd.Series({"setosa": 2})}, "class_weight has the key 'setosa'"),
+        ({"class_weight": pd.Series([1, 2, 3], [0, 1, 1])}, "a label twice"),
     ],
 )
 def test_bad_parameters_are_refused(options, cause):

@@ -9,6 +9,7 @@ import jax
 _Class = TypeVar("_Class", bound=type)
 _VARIANTS: set[type] = set()
 _STATIC_TYPES = {"bool", "int", "str", "None"}
+HOST_ONLY = {"host_only": True}
 
 
 def register_variant(cls: _Class) -> _Class:
@@ -19,12 +20,15 @@ def register_variant(cls: _Class) -> _Class:
     for the max hinge, say.
 
     An attribute is static if its field says so or is annotated `bool`, `int` or `str`, or if it
-    holds a function.
+    holds a function. A field marked `HOST_ONLY` is no part of the tree, so it compiles nothing. It
+    has its default again after `jit`, `vmap` or `tree.map`.
     """
 
     def with_keys(node: Any) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         declared, children, static = _declared_static(cls), {}, []
         for name in declared | vars(node):
+            if name in _host_only(cls):
+                continue
             value = getattr(node, name)
             if declared.get(name, isinstance(value, int | str)):
                 static.append((name, value))
@@ -55,6 +59,12 @@ def _declared_static(cls: type) -> dict[str, bool]:
 
     fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
     return {field.name: is_static(field) for field in fields}
+
+
+@functools.cache
+def _host_only(cls: type) -> set[str]:
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    return {field.name for field in fields if field.metadata == HOST_ONLY}
 
 
 def _holds_function(value: Any) -> bool:

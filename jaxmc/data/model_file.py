@@ -21,6 +21,9 @@ from jaxmc.models._support import Support
 
 _FORMAT = "jaxmc.model"
 _FORMAT_VERSION = 1
+# A reader that knows no offset must refuse the file, so it is part of the kind.
+_OFFSET = "_with_offset"
+_KINDS = ("linear", "kernel", "candidates", "chain", f"linear{_OFFSET}", f"kernel{_OFFSET}")
 # What reading a damaged archive can raise, from the zip layer down to an array's header.
 _DAMAGE = (*DAMAGE, tokenize.TokenError)
 
@@ -48,7 +51,7 @@ def _as_arrays(model: Model) -> dict[str, Any]:
     header = {
         "format": _FORMAT,
         "format_version": _FORMAT_VERSION,
-        "kind": _kind(model),
+        "kind": _kind(model) + _OFFSET * (model.offset is not None),
         "loss": model_parts.describe_loss(model.loss),
         "cost_sensitive": model.cost_sensitive,
         "scaling": scaling and {"unit_norm": scaling.unit_norm, "intercept": scaling.intercept},
@@ -58,6 +61,8 @@ def _as_arrays(model: Model) -> dict[str, Any]:
     if model.feature_names is not None:
         header["feature_names"] = model.feature_names
     arrays: dict[str, Any] = {"params": model.params}
+    if model.offset is not None:
+        arrays["offset"] = model.offset
     if scaling is not None:
         arrays |= {"shift": scaling.shift, "divisor": scaling.divisor}
     if support is not None:
@@ -82,7 +87,7 @@ def load(path: str | os.PathLike[str]) -> Model:
         version, kind = header["format_version"], header.get("kind")
         if version > _FORMAT_VERSION:
             newer = f"has format {version}, and this jaxmc reads up to {_FORMAT_VERSION}"
-        elif kind not in ("linear", "kernel", "candidates", "chain"):
+        elif kind not in _KINDS:
             newer = f"holds a model of kind {kind!r}, which this jaxmc does not know"
         else:
             return _build(header, arrays)
@@ -129,7 +134,8 @@ def _parse_header(archive: Mapping[str, np.ndarray]) -> dict[str, Any] | None:
 def _build(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Model:
     loss = model_parts.build_loss(header["loss"])
     scaling, labels, support = header["scaling"], header["labels"], None
-    if header["kind"] == "kernel":
+    kind = header["kind"].removesuffix(_OFFSET)
+    if kind == "kernel":
         kernel = model_parts.build_kernel(header["kernel"])
         given = isinstance(kernel.base, Precomputed)
         if given and "support_vectors" in arrays:
@@ -143,7 +149,7 @@ def _build(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Model:
         scaling = Scaling(
             arrays["shift"], arrays["divisor"], scaling["unit_norm"], scaling["intercept"]
         )
-    model = (ChainModel if header["kind"] == "chain" else Model)(
+    model = (ChainModel if kind == "chain" else Model)(
         params=arrays["params"],
         loss=loss,
         cost_sensitive=header["cost_sensitive"],
@@ -152,8 +158,9 @@ def _build(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Model:
         index_base=header["index_base"],
         support=support,
         feature_names=None if names is None else tuple(names),
+        offset=None if kind == header["kind"] else arrays["offset"],
     )
-    if _kind(model) != header["kind"]:
+    if _kind(model) != kind:
         raise ValueError(
             f"its kind is {header['kind']}, but params has shape {model.params.shape}."
         )
@@ -175,6 +182,9 @@ def _check(model: Model) -> None:
     for label in () if model.labels is None else model.labels:
         if not isinstance(label, str | numbers.Real | np.bool_):
             raise ValueError(f"labels must be numbers or strings, got {label!r}.")
+    offset = np.zeros(classes) if model.offset is None else np.asarray(model.offset)
+    if offset.shape != (classes,) or not np.isfinite(offset).all():
+        raise ValueError(f"offset must be {classes} finite numbers, to match params.")
     if model.support is not None:
         _check_support(model.support, params)
     width = len(params) if model.support is None else model.support.width

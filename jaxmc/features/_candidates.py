@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from jaxmc import _inputs
+from jaxmc import _inputs, _names
 
 
 @jax.tree_util.register_dataclass
@@ -42,9 +42,9 @@ class Lists(NamedTuple):
     mask: Any
 
 
-def as_lists(candidates: Candidates) -> Lists:
-    """Checks the lists, and lays them out."""
-    features, mask = candidates.features, candidates.mask
+def as_lists(candidates: Candidates, names: _names.Names | None = None) -> Lists:
+    """Checks the lists, and lays them out. Of frames it takes the columns with these `names`."""
+    features, mask = _names.by_name(candidates.features, names), candidates.mask
     if mask is not None:
         mask = _inputs.as_numbers(mask, "mask")
         _inputs.require((mask == 0) | (mask == 1), "mask", "true or false", mask)
@@ -62,7 +62,7 @@ def as_lists(candidates: Candidates) -> Lists:
             f"features needs lists, candidates and columns, but has {given.shape[0]}, "
             f"{given.shape[1]} and {features.shape[-1]}"
         )
-    mask = given if mask is None else _fitted(mask, given)
+    mask = given if mask is None else given & _inputs.broadcast(mask, "mask", given.shape)
     if not _inputs.is_traced(mask) and not mask.any(1).all():
         raise ValueError(f"list {mask.any(1).argmin()} has no candidate")
     rows = _spread(features, given, mask)
@@ -117,15 +117,6 @@ def _places(features: Any, mask: Any) -> np.ndarray:
     return mask
 
 
-def _fitted(mask: Any, given: np.ndarray) -> Any:
-    try:
-        return given & (jnp if _inputs.is_traced(mask) else np).broadcast_to(mask, given.shape)
-    except ValueError:
-        raise ValueError(
-            f"mask has shape {mask.shape}, but the lists have {given.shape} places"
-        ) from None
-
-
 def _spread(features: Any, given: np.ndarray, mask: Any) -> Any:
     """A row for every place, from one for each given place."""
     places, shape = np.flatnonzero(given), (given.size, features.shape[1])
@@ -168,14 +159,8 @@ def padded_costs(cost: Any, mask: Any) -> Any:
         lengths = np.array([len(row) for row in cost])
         if np.ptp(lengths) and not _inputs.is_traced([cost, mask]):
             cost = _padded(cost, lengths, mask)
-    cost = _inputs.as_numbers(cost, "cost")
-    xp: Any = jnp if _inputs.is_traced([cost, mask]) else np
-    try:
-        return xp.where(mask, xp.broadcast_to(cost, mask.shape), 0)
-    except ValueError:
-        raise ValueError(
-            f"cost has shape {cost.shape}, which does not broadcast to the scores' {mask.shape}"
-        ) from None
+    cost = _inputs.broadcast(cost, "cost", mask.shape)
+    return (jnp if _inputs.is_traced([cost, mask]) else np).where(mask, cost, 0)
 
 
 def _padded(cost: Any, lengths: np.ndarray, mask: np.ndarray) -> np.ndarray:

@@ -6,9 +6,11 @@ from typing import ClassVar, NamedTuple, NoReturn, Self, final
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxmc import _inputs, _names
 from jaxmc._numerics.elementary import accurate_log1p
 from jaxmc._numerics.indices import same_index
 from jaxmc._numerics.rounding import gamma, row_roundings, underflow
@@ -225,16 +227,30 @@ class Loss(Part):
         mask: ArrayLike | None = None,
         cost: ArrayLike | None = None,
     ) -> Array:
-        """The (..., c) violations. `mask` and `cost` broadcast against the scores."""
-        scores, labels = jnp.asarray(scores), jnp.asarray(labels)
+        """The (..., c) violations. `mask` and `cost` broadcast against the scores.
+
+        Raises:
+            ValueError: for a label that is no class, or that `mask` forbids. A traced label cannot
+                be checked, and gives NaN if it is no class.
+        """
+        _names.warn_of_row_order(
+            **_names.frames(scores=scores, mask=mask, cost=cost), labels=labels
+        )
+        mask, cost = _names.by_class(mask, "mask"), _names.by_class(cost, "cost")
+        scores = jnp.asarray(scores)
+        if _inputs.is_readable(labels):
+            labels = _inputs.as_indices(labels, "labels", scores.shape[-1])
+        known, labels = labels, jnp.asarray(labels)
         chex.assert_type(labels, int)
         chex.assert_shape(labels, scores.shape[:-1])
         scores = scores.astype(jnp.result_type(scores, float))
         cost = jnp.asarray(1 if cost is None else cost, scores.dtype)
         chex.assert_is_broadcastable(cost.shape, scores.shape)
         if mask is not None:
-            mask = jnp.asarray(mask, bool)
+            allowed, mask = mask, jnp.asarray(mask, bool)
             chex.assert_is_broadcastable(mask.shape, scores.shape)
+            if _inputs.is_readable(known) and _inputs.is_readable(allowed):
+                _inputs.as_mask(np.asarray(allowed, bool), scores.shape, known, "labels")
             cost = jnp.where(mask, cost, 0)
         margins = self.required_margin(cost, scores.shape[-1])
         if not self.centered:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc import _inputs
+from jaxmc import _inputs, _names
 from jaxmc._numerics.pytree import register_variant
 from jaxmc.losses import MaxEnt
 from jaxmc.models import _model as ordinary
@@ -31,7 +31,8 @@ def make_model(problem: ChainProblem, solution: Solution) -> ChainModel:
     """`jaxmc.make_model` for label sequences."""
     margin = problem.scale_and_margin[1]
     costs_count = _inputs.is_traced(margin) or bool(np.any(np.asarray(margin) != 0))
-    return ChainModel(ordinary.fitted_params(problem, solution), problem.loss, costs_count)
+    params = ordinary.fitted_params(problem, solution)
+    return ChainModel(params, problem.loss, costs_count, feature_names=problem.feature_names)
 
 
 def scores(model: Model, x: Any) -> Array:
@@ -67,7 +68,7 @@ def _potentials(model: Model, x: Any, mask: Any) -> tuple[Layout, Potentials]:
         raise ValueError("This model was not fitted on label sequences, so x cannot be a Chain.")
     if not isinstance(x, Chain):
         raise ValueError("This model was fitted on label sequences, so x must be a jaxmc.Chain.")
-    rows, layout = as_tokens(x)
+    rows, layout = as_tokens(Chain(_names.by_name(x.tokens, model.feature_names), x.lengths))
     emissions, transitions = split(model.params)
     nodes = ordinary.scores(Model(emissions, model.loss, scaling=model.scaling), rows)
     if mask is not None:
@@ -77,14 +78,9 @@ def _potentials(model: Model, x: Any, mask: Any) -> tuple[Layout, Potentials]:
 
 def _allowed(layout: Layout, mask: Any, classes: int) -> Any:
     """The mask of each token."""
-    mask, shape = _inputs.as_numbers(mask, "mask"), (*layout.occupied.shape, classes)
+    mask = _inputs.broadcast(mask, "mask", (*layout.occupied.shape, classes))
     xp: Any = jnp if _inputs.is_traced([mask, layout]) else np
-    try:
-        mask = xp.where(layout.occupied[..., None], xp.broadcast_to(mask, shape), 1)
-    except ValueError:
-        raise ValueError(
-            f"mask has shape {mask.shape}, which does not broadcast to the scores' {shape}."
-        ) from None
+    mask = xp.where(layout.occupied[..., None], mask, 1)
     _inputs.require((mask == 0) | (mask == 1), "mask", "true or false", mask)
     if xp is np and len(empty := np.argwhere(~mask.any(-1))):
         raise ValueError(f"mask allows no label in sequence {empty[0, 0]}, position {empty[0, 1]}.")
@@ -107,5 +103,7 @@ def _marginals(layout: Layout, potentials: Potentials, loss: MaxEnt) -> Array:
     nodes, edges = jnp.where(absent, -jnp.inf, scale * jnp.where(absent, 0, nodes)), scale * edges
     messages = forward(layout, Potentials(nodes, edges), True)
     unused = jnp.zeros(len(nodes), jnp.int32)
-    found = backward(layout, messages, edges, unused, unused).nodes
-    return layout.padded(jnp.where(loss.margin == 0, found / found.sum(1, keepdims=True), jnp.nan))
+    shares = backward(layout, messages, edges, unused, unused).nodes
+    return layout.padded(
+        jnp.where(loss.margin == 0, shares / shares.sum(1, keepdims=True), jnp.nan)
+    )

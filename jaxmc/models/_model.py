@@ -9,7 +9,8 @@ import numpy as np
 import scipy.sparse
 
 from jaxmc._dispatch import generic
-from jaxmc._inputs import as_floats, as_numbers, is_traced, require, require_memory
+from jaxmc._inputs import as_floats, as_mask, as_numbers, is_traced, require_memory
+from jaxmc._names import by_class, by_name, frames, warn_of_row_order
 from jaxmc._numerics.elementary import accurate_log1p
 from jaxmc._numerics.rounding import matmul
 from jaxmc.features._candidates import Candidates, as_lists
@@ -21,7 +22,7 @@ from jaxmc.models._support import Support, find_support, kernel_scores
 from jaxmc.problems import FlatProblem
 from jaxmc.solvers import Solution
 
-__all__ = ["make_model", "predict", "probabilities", "scores"]
+__all__ = ["make_model", "predict", "predict_labels", "probabilities", "scores"]
 
 Label = int | float | str
 
@@ -47,7 +48,8 @@ class Model:
         labels: the user's label of each class, or None.
         index_base: the LIBSVM index of the first feature, or None.
         support: the kernel and its support vectors; None for a linear model.
-        feature_names: the name of each raw feature, or None.
+        feature_names: the name of each raw feature, by which a data frame is matched; or None.
+        offset: (c,), added to the scores; or None.
     """
 
     params: jax.Array | np.ndarray
@@ -58,6 +60,7 @@ class Model:
     index_base: int | None = _static(None)
     support: Support | None = None
     feature_names: tuple[str, ...] | None = _static(None)
+    offset: jax.Array | np.ndarray | None = None
 
 
 @generic
@@ -75,7 +78,14 @@ def make_model(problem: FlatProblem, solution: Solution) -> Model:
     params, support = fitted_params(problem, solution), None
     if isinstance(problem.features, Gram):
         support, params = find_support(problem.features, params)
-    return Model(params, problem.loss, _is_cost_sensitive(problem), support=support)
+    return Model(
+        params,
+        problem.loss,
+        is_cost_sensitive(problem),
+        labels=problem.class_labels,
+        support=support,
+        feature_names=problem.feature_names,
+    )
 
 
 def fitted_params(problem: Any, solution: Solution) -> jax.Array:
@@ -91,7 +101,7 @@ def fitted_params(problem: Any, solution: Solution) -> jax.Array:
     return params
 
 
-def _is_cost_sensitive(problem: FlatProblem) -> bool:
+def is_cost_sensitive(problem: FlatProblem) -> bool:
     """False only where the costs are known to be 1, or to have no effect."""
     if problem.cost is None:
         return False
@@ -115,6 +125,7 @@ def scores(model: Model, x: Any) -> jax.Array:
         x: (n, d) raw features, dense or SciPy sparse, or one row of shape (d,). For a precomputed
             kernel, each row holds the kernel's values against all training rows. A model of
             candidate lists takes `Candidates`, and one of label sequences a `Chain`, of any length.
+            A data frame's columns are matched by name, if the model has names.
 
     Returns:
         (n, c), or (c,) for one row. For lists (n, k), with -inf at the padding. For sequences
@@ -127,10 +138,13 @@ def scores(model: Model, x: Any) -> jax.Array:
             else "This model was fitted on rows of fixed classes, so x cannot be Candidates."
         )
     if isinstance(x, Candidates):
-        rows, mask = as_lists(x)
-        found = scores(dataclasses.replace(model, params=model.params[:, None]), rows)
-        return jnp.where(mask, found.reshape(mask.shape), -jnp.inf)
-    sparse = scipy.sparse.issparse(x)
+        rows, mask = as_lists(x, model.feature_names)
+        each = scores(dataclasses.replace(model, params=model.params[:, None]), rows)
+        return jnp.where(mask, each.reshape(mask.shape), -jnp.inf)
+    if model.offset is not None:
+        products = scores(dataclasses.replace(model, offset=None), x)
+        return products + jnp.asarray(model.offset, products.dtype)
+    x, sparse = by_name(x, model.feature_names), scipy.sparse.issparse(x)
     x = x if sparse else as_numbers(x, "x")
     if x.ndim == 1:
         return scores(model, x.reshape(1, -1))[0]
@@ -150,19 +164,19 @@ def scores(model: Model, x: Any) -> jax.Array:
     return jnp.concatenate([_dense_scores(model, block) for block in blocks])
 
 
-def _require_width(model: Model, found: int) -> None:
+def _require_width(model: Model, given: int) -> None:
     support = model.support
     width = len(model.params) if support is None else support.width
     if model.scaling is not None:
         width = len(model.scaling.shift)
-    if found == width:
+    if given == width:
         return
     if support is not None and support.vectors is None:
         raise ValueError(
-            f"x has {found} columns, but a precomputed kernel needs its values against all "
+            f"x has {given} columns, but a precomputed kernel needs its values against all "
             f"{width} training rows."
         )
-    raise ValueError(f"x has {found} features, but the model was fitted on {width}.")
+    raise ValueError(f"x has {given} features, but the model was fitted on {width}.")
 
 
 def _dense_scores(model: Model, x: Any) -> jax.Array:
@@ -180,7 +194,18 @@ def predict(model: Model, x: Any, mask: Any = None) -> jax.Array:
     `mask` broadcasts against the scores and is True for the classes that may be predicted.
     For a `Chain`: the (n, T) best labellings, with -1 at the padding.
     """
-    return jnp.argmax(_masked(scores(model, x), mask), axis=-1)
+    return jnp.argmax(_masked_scores(model, x, mask), axis=-1)
+
+
+def predict_labels(model: Model, x: Any, mask: Any = None) -> Any:
+    """`predict` in the model's `labels`, if it has any, as a NumPy array. It cannot be traced.
+
+    For a `Chain` with labels, the padding is None.
+    """
+    classes = np.asarray(predict(model, x, mask))
+    if model.labels is None:
+        return classes
+    return np.array([*model.labels, None] if classes.ndim == 2 else model.labels)[classes]
 
 
 @generic
@@ -207,9 +232,9 @@ def probabilities(model: Model, x: Any, mask: Any = None) -> jax.Array:
             "This model was fitted with costs and a margin, and the formula for probabilities "
             "holds only for unit costs or margin 0. Refit with either, or use scores()."
         )
-    found = _masked(scores(model, x), mask)
-    absent = found == -jnp.inf  # It must not meet the scale, whose derivative would be NaN.
-    logits = jnp.where(absent, -jnp.inf, jnp.where(absent, 0, found) * loss.scale)
+    values = _masked_scores(model, x, mask)
+    absent = values == -jnp.inf  # It must not meet the scale, whose derivative would be NaN.
+    logits = jnp.where(absent, -jnp.inf, jnp.where(absent, 0, values) * loss.scale)
     log_pi = jax.nn.log_softmax(logits)
     # The factor is (1 − π) + π·exp(−scale·margin). For the best class, 1 − π cancels just where
     # it decides the result, so there it is summed from the other classes.
@@ -223,19 +248,14 @@ def probabilities(model: Model, x: Any, mask: Any = None) -> jax.Array:
     return jax.nn.softmax(log_pi + jnp.logaddexp(log_rest, log_pi - loss.scale * loss.margin))
 
 
-def _masked(values: jax.Array, mask: Any) -> jax.Array:
+def _masked_scores(model: Model, x: Any, mask: Any) -> jax.Array:
+    values = scores(model, x)
     if mask is None:
         return values
-    mask = as_numbers(mask, "mask")
-    try:
-        allowed = (jnp if is_traced(mask) else np).broadcast_to(mask, values.shape)
-    except ValueError:
-        raise ValueError(
-            f"mask has shape {mask.shape}, which does not broadcast to the scores' {values.shape}."
-        ) from None
-    require((allowed == 0) | (allowed == 1), "mask", "true or false", allowed)
+    warn_of_row_order(**frames(x=x, mask=mask))
+    allowed = as_mask(by_class(mask, "mask", model.labels), values.shape)
     if not is_traced(allowed):
-        usable = allowed if is_traced(values) else (allowed != 0) & (np.asarray(values) != -np.inf)
+        usable = allowed if is_traced(values) else allowed & (np.asarray(values) != -np.inf)
         if (empty := np.flatnonzero(~usable.any(axis=-1))).size:
             raise ValueError(f"mask allows no class in row {empty[0]}.")
     return jnp.where(allowed, values, -jnp.inf)

@@ -48,10 +48,10 @@ def sparse_scores(params: Any, scaling: Scaling | None, x: scipy.sparse.csr_arra
         # Keeps SciPy from converting or copying the parameters of absent features.
         used, columns = np.unique(x.indices, return_inverse=True)
         x = scipy.sparse.csr_array((x.data, columns, x.indptr), (x.shape[0], len(used)))
-        found = x @ params[used].astype(np.float64)
+        products = x @ params[used].astype(np.float64)
     else:
-        found = x @ params.astype(np.float64, copy=False)
+        products = x @ params.astype(np.float64, copy=False)
     if scaling is not None and np.any(shift := np.asarray(scaling.shift, np.float64)):
-        found -= (shift / np.asarray(scaling.divisor)) @ params[: len(shift)]
+        products -= (shift / np.asarray(scaling.divisor)) @ params[: len(shift)]
     with np.errstate(over="ignore"):
-        return jax.device_put(found.astype(dtype, copy=False))
+        return jax.device_put(products.astype(dtype, copy=False))

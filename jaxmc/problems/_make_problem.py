@@ -12,7 +12,7 @@ import scipy.sparse
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmc import _inputs
+from jaxmc import _inputs, _names
 from jaxmc._dispatch import generic
 from jaxmc._numerics import devices
 from jaxmc.features._base import Features
@@ -69,6 +69,10 @@ def make_problem(
         gram_budget: the bytes that a kernel's Gram matrix may take. A larger one is not stored,
             but computed in blocks on every pass.
 
+    Warns:
+        UserWarning: if a class has no rows and `num_classes` was not given, or if pandas objects
+            list the rows in different orders.
+
     Raises:
         ValueError: for a bad argument, naming it and its first bad row. The values of traced
             arguments are not checked.
@@ -78,7 +82,11 @@ def make_problem(
     if cost is not None and class_cost is not None:
         raise ValueError("give cost or class_cost, not both")
 
-    if joint := isinstance(x, Candidates):
+    joint = isinstance(x, Candidates)
+    names = _names.column_names(x.features if joint else x)
+    rows = _names.frames(x=x, mask=x.mask if joint else mask, cost=cost)
+    _names.warn_of_row_order(**rows, y=y, weights=weights)
+    if joint:
         _refuse_class_blocks(loss, norm_order, kernel=kernel, mask=mask, class_cost=class_cost)
         x, mask = as_lists(x)
         num_classes = _count_places(mask, num_classes)
@@ -88,27 +96,33 @@ def make_problem(
     if 0 in x.shape:
         raise ValueError(f"x has no {'features' if x.shape[0] else 'rows'}: its shape is {x.shape}")
     num_rows, dtype = len(mask) if joint else x.shape[0], x.dtype
-    y = _per_row(y, "y", num_rows)
+    y = _inputs.per_row(y, "y", num_rows)
     tables = {"mask": mask, "cost": cost, "class_cost": class_cost}
-    tables = {name: _inputs.as_numbers(t, name) for name, t in tables.items() if t is not None}
-    num_classes = _count_classes(y, num_classes, tables)
+    tables = {
+        name: _inputs.as_numbers(_names.by_class(table, name), name)
+        for name, table in tables.items()
+        if table is not None
+    }
+    is_inferred, num_classes = num_classes is None, _count_classes(y, num_classes, tables)
     labels = _inputs.as_indices(y, "y", num_classes)
     shape = (num_rows, num_classes)
     if scipy.sparse.issparse(x):
         advice = "drop the empty columns of x, or use fewer classes"
         _inputs.require_memory("parameters", (x.shape[1], 1 if joint else num_classes), 6, advice)
 
-    weights = np.ones(num_rows) if weights is None else _per_row(weights, "weights", num_rows)
+    weights = (
+        np.ones(num_rows) if weights is None else _inputs.per_row(weights, "weights", num_rows)
+    )
     if mask is not None:
-        mask = _candidates(tables["mask"], labels, shape)
+        mask = _inputs.as_mask(tables["mask"], shape, labels)
     if cost is not None:
-        cost = _non_negative(_broadcast(tables["cost"], "cost", shape), "cost", dtype)
+        cost = _inputs.non_negative(_inputs.broadcast(tables["cost"], "cost", shape), "cost", dtype)
     if class_cost is not None:
-        if (found := tables["class_cost"].shape) != (wanted := (num_classes, num_classes)):
-            raise ValueError(f"class_cost must have shape {wanted}, but has shape {found}")
-        cost = jnp.asarray(_non_negative(tables["class_cost"], "class_cost", dtype))[labels]
+        if (given := tables["class_cost"].shape) != (wanted := (num_classes, num_classes)):
+            raise ValueError(f"class_cost must have shape {wanted}, but has shape {given}")
+        cost = jnp.asarray(_inputs.non_negative(tables["class_cost"], "class_cost", dtype))[labels]
 
-    weights = _non_negative(weights, "weights", dtype)
+    weights = _inputs.non_negative(weights, "weights", dtype)
     lam, loss = _regularization(lam, C, num_rows, dtype), loss.validated(dtype)
     regularizer = _regularizer(norm_order, dtype)
     if loss.centered and not isinstance(regularizer, Euclidean):
@@ -121,6 +135,8 @@ def make_problem(
             "LeeLinWahba takes no mask: with one, a misclassified row can have zero loss. "
             "Every other loss takes a mask."
         )
+    if is_inferred:
+        warn_of_empty_classes(labels, num_classes)
 
     return FlatProblem(
         features=_joint(x, mask) if joint else _features(x, kernel, gram_budget),
@@ -132,6 +148,7 @@ def make_problem(
         cost=jax.device_put(cost),
         num_classes=num_classes,
         regularizer=regularizer,
+        feature_names=names,
     )
 
 
@@ -205,16 +222,6 @@ def _regularizer(norm_order: Any, dtype: np.dtype) -> Regularizer:
     return Euclidean() if order == 2 else BlockNorm(jax.device_put(order))
 
 
-def _per_row(value: Any, name: str, num_rows: int) -> Any:
-    array = _inputs.as_numbers(value, name)
-    if array.shape not in ((num_rows,), (num_rows, 1)):
-        raise ValueError(
-            f"{name} must have one entry for each of the {num_rows} rows of x, "
-            f"but has shape {array.shape}"
-        )
-    return array.reshape(num_rows)
-
-
 def _count_classes(y: Any, given: int | None, tables: dict[str, Any]) -> int:
     if given is not None:
         if not _inputs.is_integer(given) or given < 2:
@@ -235,28 +242,16 @@ def _count_classes(y: Any, given: int | None, tables: dict[str, Any]) -> int:
     return count
 
 
-def _broadcast(table: Any, name: str, shape: tuple[int, int]) -> Any:
-    try:
-        return (jnp if _inputs.is_traced(table) else np).broadcast_to(table, shape)
-    except ValueError:
-        raise ValueError(
-            f"{name} has shape {table.shape}, which does not broadcast to the scores' {shape}"
-        ) from None
-
-
-def _candidates(mask: Any, labels: Any, shape: tuple[int, int]) -> Any:
-    mask = _broadcast(mask, "mask", shape)
-    _inputs.require((mask == 0) | (mask == 1), "mask", "true or false", mask)
-    if not _inputs.is_traced([mask, labels]):
-        inside = mask[np.arange(len(labels)), labels] != 0
-        _inputs.require(inside, "y", "among the candidates of its row of mask", labels)
-    return mask != 0
-
-
-def _non_negative(value: Any, name: str, dtype: np.dtype) -> Any:
-    array = _inputs.as_floats(value, name, dtype)
-    _inputs.require(array >= 0, name, "non-negative", array)
-    return array
+def warn_of_empty_classes(labels: Any, num_classes: int) -> None:
+    """For a number of classes that was inferred: labels from 1 are the usual cause."""
+    if not _inputs.is_traced(labels) and (empty := np.setdiff1d(range(num_classes), labels)).size:
+        listed = _names.some(empty.tolist())
+        subject = f"class {listed} has" if len(empty) == 1 else f"classes {listed} have"
+        _names.warn(
+            f"y numbers {num_classes} classes from 0, and {subject} no rows but can be predicted. "
+            "Number the classes without gaps, as "
+            f"np.unique(y, return_inverse=True)[1] does, or give num_classes={num_classes}."
+        )
 
 
 def _regularization(lam: Any, C: Any, num_rows: int, dtype: np.dtype) -> Any:

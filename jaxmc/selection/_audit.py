@@ -18,6 +18,7 @@ class Audit:
     rows: np.ndarray
     """The rows' indices in the problem."""
     label: np.ndarray
+    """As `select` was given it, for a `Selection`'s problem."""
     suggested: np.ndarray
     """The prediction of the fit without the row. It is `label` where the margin is positive."""
     margin: np.ndarray
@@ -57,10 +58,11 @@ def audit(problem: FlatProblem, loo: LeaveOneOut | None = None) -> Audit:
         warnings.warn(message, SelectionWarning, stacklevel=2)
     order = np.argsort(loo.margin, kind="stable")
     margin, error = loo.margin[order], loo.score_error[order]
+    names = np.array(problem.class_labels or range(problem.num_classes))
     return Audit(
         rows=loo.rows[order],
-        label=np.asarray(problem.labels)[loo.rows[order]],
-        suggested=loo.prediction[order],
+        label=names[np.asarray(problem.labels)[loo.rows[order]]],
+        suggested=names[loo.prediction[order]],
         margin=margin,
         margin_error=error,
         disputed=margin < -error,

@@ -9,7 +9,6 @@ from jaxmc import _inputs
 from jaxmc.hessians import _dense
 from jaxmc.loo._lanes import batch_entries
 from jaxmc.problems import FlatProblem
-from jaxmc.problems._make_problem import _per_row
 from jaxmc.selection._grid import Point
 from jaxmc.selection._path import Settings, examiner, follow
 from jaxmc.selection._training import Training
@@ -19,7 +18,7 @@ from jaxmc.selection._verdict import Trial, Verdict
 def assign_folds(folds: Any, seed: int, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Each row's fold, from 0. A number of folds deals out each class in a random order."""
     if np.ndim(folds):
-        names = _inputs.as_floats(_per_row(folds, "folds", len(labels)), "folds", float)
+        names = _inputs.as_floats(_inputs.per_row(folds, "folds", len(labels)), "folds", float)
         _inputs.require(names % 1 == 0, "folds", "integers", names)
         assigned = np.unique(np.ravel(folds), return_inverse=True)[1]
         if len(np.unique(assigned[weights > 0])) < 2:
@@ -64,8 +63,8 @@ def cross_validate(
             part = training.weighted(problem, weights)
         trials = follow(part, path, examiner(part), held & (training.weights > 0), settings)
         for index, trial in enumerate(trials):
-            for column, found in zip(pooled, trial.verdict, strict=True):
-                column[index, np.nonzero(held)[-1]] = found[held]
+            for column, judged in zip(pooled, trial.verdict, strict=True):
+                column[index, np.nonzero(held)[-1]] = judged[held]
             shortfalls[index] = shortfalls[index] or trial.shortfall
             for fold, line in zip(batch.tolist(), trial.fits, strict=True):
                 fits[index][fold] = {"fold": fold} | line

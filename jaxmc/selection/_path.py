@@ -70,9 +70,9 @@ def shortfall(solution: Solution) -> str | None:
 
 def records(solution: Solution, began: float) -> list[dict[str, Any]]:
     """One for each lane. They share equally the time since `began`."""
-    found = [record(solution, lane) for lane in np.ndindex(np.shape(solution.status))]
-    seconds = (time.perf_counter() - began) / len(found)
-    return [line | {"seconds": seconds} for line in found]
+    lines = [record(solution, lane) for lane in np.ndindex(np.shape(solution.status))]
+    seconds = (time.perf_counter() - began) / len(lines)
+    return [line | {"seconds": seconds} for line in lines]
 
 
 def _trial(
@@ -91,9 +91,9 @@ def _trial(
     began = time.perf_counter()
     for _ in range(1 + _ROUNDS):
         with BATCHED_TURN if lanes else contextlib.nullcontext():
-            solution, found = solve(problem, method, *start, tol, score_tol, max_steps)
-            require_convexity(np.asarray(found.convex))
-        verdict = examine(point, found)
+            solution, certificate = solve(problem, method, *start, tol, score_tol, max_steps)
+            require_convexity(np.asarray(certificate.convex))
+        verdict = examine(point, certificate)
         start, steps = (solution.params, solution.dual), steps + np.asarray(solution.steps)
         score_tol = _needed_precision(verdict, counted, score_tol, np.asarray(solution.status))
         if np.isinf(score_tol).all() or not settings.refine:
@@ -138,22 +138,22 @@ def examiner(rows: FlatProblem, first: int = 0) -> Examiner:
     labels = np.asarray(rows.labels)[first:]
     mask = None if rows.mask is None else np.asarray(rows.mask)[first:]
 
-    def examine(point: Point, found: Certificate) -> Verdict:
-        ball = jax.device_get(_exact_scores(point.like(rows), found))
+    def examine(point: Point, certificate: Certificate) -> Verdict:
+        ball = jax.device_get(_exact_scores(point.like(rows), certificate))
         return judge(ball.scores[..., first:, :], ball.score_error[..., first:], labels, mask)
 
     return examine
 
 
 @jax.jit
-def _exact_scores(rows: FlatProblem, found: Certificate) -> Ball:
+def _exact_scores(rows: FlatProblem, fit: Certificate) -> Ball:
     """The ball of each row's scores under the exact solution: a screen that removes no dual."""
-    if found.primal_value.ndim:
-        return jax.vmap(functools.partial(_exact_scores, rows))(found)
+    if fit.primal_value.ndim:
+        return jax.vmap(functools.partial(_exact_scores, rows))(fit)
 
     def extended(params: Array) -> Array:
         return jnp.zeros(rows.params_shape, rows.dtype).at[: len(params)].set(params)
 
     no_dual = jnp.zeros(rows.dual_shape, rows.dtype)
-    found = found._replace(params=extended(found.params), residual=extended(found.residual))
-    return screen(dataclasses.replace(rows, weights=no_dual[:, 0]), found._replace(dual=no_dual))
+    fit = fit._replace(params=extended(fit.params), residual=extended(fit.residual))
+    return screen(dataclasses.replace(rows, weights=no_dual[:, 0]), fit._replace(dual=no_dual))

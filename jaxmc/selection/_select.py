@@ -2,14 +2,13 @@
 
 import dataclasses
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxmc import _inputs
+from jaxmc import _inputs, _names
 from jaxmc.data.scaling import Method
 from jaxmc.loo._lanes import one_blas_thread
 from jaxmc.loo._refit import require_uniqueness
@@ -62,7 +61,9 @@ def select(
     The arguments that are not listed here are those of `make_problem` and `solve`.
 
     Args:
-        x: raw features: dense, SciPy sparse or `Candidates`.
+        x: raw features: dense, SciPy sparse or `Candidates`. The model keeps a frame's names.
+        y: labels of any kind. Integers from 0 are the classes' indices. Others are sorted, and
+            become `model.labels`.
         C: the values to try. By default 11, over five decades that suit the features' size.
         norm_order: one value, or those to try with every C.
         folds: the number of stratified folds, or an integer for each row that names its fold.
@@ -74,8 +75,8 @@ def select(
         intercept: adds a constant feature of 1, which for a kernel is K + 1.
         kernel: its gamma may be "scale", which is fitted to the rows as the scaling is.
         weights: of the rows, both in training and in the held-out error.
-        class_weight: "balanced", or a factor for each class as a list or a dictionary. It acts in
-            training only.
+        class_weight: "balanced", or a factor for each class as a list, or by label as a
+            dictionary or a Series. It acts in training only.
         refine: whether fits for `folds` or `validation` go on beyond `tol` to decide the held-out
             rows. Without it they are faster, and the errors' intervals are wider.
         progress: called with the work done and the total, as it is done.
@@ -97,6 +98,8 @@ def select(
     options = {"mask": mask, "cost": cost, "class_cost": class_cost, "num_classes": num_classes}
     # Whatever refuses a norm_order refuses the least.
     options |= {"loss": loss, "norm_order": orders[0], "gram_budget": gram_budget}
+    tables = _names.frames(x=x, mask=mask, cost=cost)
+    _names.warn_of_row_order(**tables, y=y, weights=weights, folds=folds)
     training = Training(x, y, weights, class_weight, scaling, intercept, kernel, **options)
     has_classes = training.rows.places is None
     if metric == "balanced_error" and not has_classes:
@@ -131,7 +134,12 @@ def select(
             _warn(f"the final fit did not converge. {cause}")
     if edge := _edge(path, point):
         _warn(edge)
-    problem = point.of(problem)
+    problem = dataclasses.replace(
+        point.of(problem),
+        feature_names=training.rows.names if prepared.scaling is None else None,
+        class_labels=training.labels,
+    )
+    model = make_model(problem, solution)
     return Selection(
         table=table,
         best=best,
@@ -143,7 +151,9 @@ def select(
         fits=fits,
         problem=problem,
         solution=solution,
-        model=dataclasses.replace(make_model(problem, solution), scaling=prepared.scaling),
+        model=dataclasses.replace(
+            model, scaling=prepared.scaling, feature_names=training.rows.names
+        ),
         loo=chosen.loo,
     )
 
@@ -167,7 +177,7 @@ def _tabulate(
             leader = (rates[metric], point.C), index, trial
     if failures:
         summary = f"{len(failures)} of {len(path)} points did not converge, so trust only their"
-        _warn(f"{summary} intervals. At {failures[0]}", depth=1)
+        _warn(f"{summary} intervals. At {failures[0]}")
     assert leader is not None
     table = {name: np.array([line[name] for line in lines]) for name in lines[0]}
     return table, np.array(predictions), fits, *leader[1:]
@@ -186,5 +196,5 @@ def _edge(path: list[Point], best: Point) -> str | None:
     return None
 
 
-def _warn(message: str, depth: int = 0) -> None:
-    warnings.warn(message, SelectionWarning, stacklevel=3 + depth)
+def _warn(message: str) -> None:
+    _names.warn(message, SelectionWarning)

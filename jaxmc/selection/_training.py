@@ -7,13 +7,14 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from jaxmc import _inputs, kernels
+from jaxmc import _inputs, _names, kernels
 from jaxmc.data.scaling import Method, fit_gamma, fit_scaling, wants_gamma
 from jaxmc.features._candidates import Candidates, as_lists
 from jaxmc.models._model import Scaling
 from jaxmc.problems import FlatProblem
 from jaxmc.problems._make_problem import make_problem
-from jaxmc.selection._weights import checked_weights, with_class_weight
+from jaxmc.selection._labels import as_classes, find_labels
+from jaxmc.selection._weights import by_index, checked_weights, with_class_weight
 
 
 class Rows(NamedTuple):
@@ -21,6 +22,7 @@ class Rows(NamedTuple):
 
     matrix: Any
     places: np.ndarray | None
+    names: _names.Names | None
 
     @property
     def size(self) -> int:
@@ -34,10 +36,13 @@ class Rows(NamedTuple):
         return matrix if self.places is None else Candidates(matrix, self.places)
 
 
-def as_rows(x: Any, name: str) -> Rows:
-    """Checks features before a scaling can spread a bad entry over its column."""
+def as_rows(x: Any, name: str, names: _names.Names | None = None) -> Rows:
+    """Checks features before a scaling can spread a bad entry over its column.
+
+    Of a frame it takes the columns with these `names`.
+    """
     if isinstance(x, Candidates):
-        return Rows(*as_lists(x))
+        return Rows(*as_lists(x, names), names or _names.column_names(x.features))
     if type(x).__module__.startswith("jaxmc."):
         raise ValueError(
             f"selection takes an array, a sparse matrix or Candidates, but {name} is a "
@@ -46,13 +51,13 @@ def as_rows(x: Any, name: str) -> Rows:
     if scipy.sparse.issparse(x):
         matrix = _inputs.as_compressed(x, name)
     else:
-        matrix = _inputs.as_numbers(x, name)
+        matrix = _inputs.as_numbers(_names.by_name(x, names), name)
         _inputs._require_matrix(matrix, name)
         narrow = matrix.dtype.kind not in "biu" and matrix.itemsize <= 4
         matrix = _inputs.as_floats(matrix, name, np.float32 if narrow else np.float64)
     if 0 in matrix.shape:
         raise ValueError(f"{name} needs rows and features, but has shape {matrix.shape}")
-    return Rows(matrix, None)
+    return Rows(matrix, None, names or _names.column_names(x))
 
 
 def is_precomputed(kernel: Any) -> bool:
@@ -76,7 +81,11 @@ class Prepared(NamedTuple):
 
 
 class Training:
-    """`options` are the further arguments of `make_problem`."""
+    """`options` are the further arguments of `make_problem`.
+
+    Attributes:
+        labels: the user's label of each class; None if `y` holds the classes' indices.
+    """
 
     def __init__(
         self,
@@ -99,8 +108,15 @@ class Training:
         if self.rows.places is not None and class_weight is not None:
             raise ValueError("candidate lists take no class_weight: a position is no class")
         self.weights = checked_weights(weights, "weights", self.rows.size)
+        self.labels = find_labels(y, options["num_classes"]) if self.rows.places is None else None
+        for name in ("mask", "cost", "class_cost"):
+            options[name] = _names.by_class(options[name], name, self.labels)
+        if self.labels is not None:
+            class_weight = by_index(class_weight, self.labels)
+            options["num_classes"] = len(self.labels)
         self.options = options
-        self._y, self._class_weight, self._scaling = y, class_weight, scaling
+        self._y, self._class_weight = np.asarray(as_classes(y, self.labels)), class_weight
+        self._scaling = scaling
         self._column = bool(intercept) and kernel is None
         self._kernel = with_intercept(kernel) if intercept and kernel is not None else kernel
 
@@ -118,6 +134,8 @@ class Training:
         x = rows.scaled(scaling, _inputs.precision(rows.matrix.dtype))
         kernel = fit_gamma(self._kernel, x, weights) if rows.places is None else self._kernel
         problem = make_problem(x, self._y, C=1.0, kernel=kernel, **self.options)
+        # So a class without rows is warned of once, and not for each fold.
+        self.options["num_classes"] = problem.num_classes
         return Prepared(self.weighted(problem, weights), scaling, kernel)
 
     def weighted(self, problem: FlatProblem, weights: np.ndarray) -> FlatProblem:

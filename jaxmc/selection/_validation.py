@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from jaxmc import _inputs
+from jaxmc import _inputs, _names
 from jaxmc.problems import Certificate, FlatProblem
-from jaxmc.problems._make_problem import _candidates, _per_row, make_problem
+from jaxmc.problems._make_problem import make_problem
 from jaxmc.selection._grid import Point
+from jaxmc.selection._labels import as_classes
 from jaxmc.selection._path import Examiner, Settings, examiner, follow
 from jaxmc.selection._training import Prepared, Rows, Training, as_rows, is_precomputed
 from jaxmc.selection._verdict import HeldOut, Trial, Verdict, judge
@@ -28,20 +29,23 @@ def validate(
     if not isinstance(validation, tuple | list) or not 2 <= len(validation) <= 4:
         raise ValueError("validation must be (x, y), (x, y, weights) or (x, y, weights, mask)")
     x, y, weights, mask = [*validation, None, None][:4]
+    _names.warn_of_row_order(**_names.frames(x=x, mask=mask), y=y, weights=weights)
     try:
-        rows = _matching(as_rows(x, "x"), training.rows)
+        rows = _matching(as_rows(x, "x", training.rows.names), training.rows)
         weights = checked_weights(weights, "weights", rows.size)
         width = prepared.problem.num_classes if rows.places is None else rows.places.shape[1]
-        labels = _inputs.as_indices(_per_row(y, "y", rows.size), "y", width)
+        y = _inputs.per_row(as_classes(y, training.labels), "y", rows.size)
+        labels = _inputs.as_indices(y, "y", width)
         if mask is not None:
-            mask = _candidates(_inputs.as_numbers(mask, "mask"), labels, (rows.size, width))
+            mask = _names.by_class(mask, "mask", training.labels)
+            mask = _inputs.as_mask(mask, (rows.size, width), labels)
         examine = _examiner(training, prepared, rows, labels, mask)
     except ValueError as error:
         raise ValueError(f"validation: {error}") from None
 
     def trials() -> Iterator[Trial]:
-        found = follow(prepared.problem, path, examine, weights > 0, settings)
-        for done, trial in enumerate(found, 1):
+        each = follow(prepared.problem, path, examine, weights > 0, settings)
+        for done, trial in enumerate(each, 1):
             progress(done, len(path))
             yield trial
 
@@ -51,8 +55,8 @@ def validate(
 def _matching(rows: Rows, training: Rows) -> Rows:
     if (rows.places is None) != (training.places is None):
         raise ValueError("x must be Candidates if, and only if, the training set is")
-    if (found := rows.matrix.shape[1]) != (wanted := training.matrix.shape[1]):
-        raise ValueError(f"x has {found} columns, but the training set has {wanted}")
+    if (given := rows.matrix.shape[1]) != (wanted := training.matrix.shape[1]):
+        raise ValueError(f"x has {given} columns, but the training set has {wanted}")
     return rows
 
 
@@ -89,8 +93,10 @@ def _uncertified(
     kernel = vars(problem.features)["kernel"]
     values = np.asarray(kernel.matrix(values, values))
 
-    def examine(_: Point, found: Certificate) -> Verdict:
-        return judge(values @ np.asarray(found.params), np.full(len(labels), np.inf), labels, mask)
+    def examine(_: Point, certificate: Certificate) -> Verdict:
+        return judge(
+            values @ np.asarray(certificate.params), np.full(len(labels), np.inf), labels, mask
+        )
 
     return examine
 

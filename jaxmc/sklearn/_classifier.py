@@ -1,34 +1,39 @@
 """jaxmc's models behind scikit-learn's interface."""
 
 import dataclasses
-import warnings
+import numbers
 from typing import Any, Self
 
 import jax
 import numpy as np
 import scipy.sparse
+from sklearn import config_context
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxmc import _inputs, kernels, solvers
+from jaxmc import _inputs, _names, kernels, solvers
 from jaxmc.data.scaling import fit_gamma, fit_scaling
 from jaxmc.features._gram import Gram
 from jaxmc.loo import LeaveOneOut, leave_one_out
 from jaxmc.loo._refit import require_convexity, require_uniqueness
 from jaxmc.losses import MaxEnt
-from jaxmc.models._model import Model, _is_cost_sensitive
+from jaxmc.models._model import Model, is_cost_sensitive
 from jaxmc.models._support import Support
 from jaxmc.problems import FlatProblem
 from jaxmc.problems._make_problem import make_problem
 from jaxmc.selection._leave_one_out import UNDECIDED
 from jaxmc.selection._path import shortfall
 from jaxmc.selection._training import is_precomputed, with_intercept
-from jaxmc.selection._weights import checked_weights, with_class_weight
+from jaxmc.selection._weights import by_index, checked_weights, with_class_weight
 from jaxmc.sklearn import _padding, _parameters
 from jaxmc.solvers._solve import solve
+
+# The offset of a class without weight. An intercept without a penalty would go to −∞, which
+# scikit-learn's metrics refuse in scores.
+_NEVER = -1e30
 
 
 class Classifier(ClassifierMixin, BaseEstimator):
@@ -46,12 +51,15 @@ class Classifier(ClassifierMixin, BaseEstimator):
         gamma: for a kernel given by name; "scale" is 1/(features·variance of all entries).
         degree: of "polynomial".
         coef0: of "polynomial".
-        class_weight: "balanced", or a dictionary from labels to factors of the rows' weights.
-        class_cost: the (c, c) costs of `make_problem`, in the order of `classes_`.
+        class_weight: "balanced", or a dictionary or Series from labels to factors of the rows'
+            weights. A class that is left without weight is never predicted.
+        class_cost: the (c, c) costs of `make_problem`, in the order of `classes_` or as a
+            data frame that is labelled with them.
         solver: from `jaxmc.solvers`; by default the fastest.
         tol: the relative duality gap at which to stop.
         max_iter: the cap on the solver's steps; by default its own.
         loo: "predictions" or "scores" makes `fit` compute `loo_` with that need.
+        warm_start: whether `fit` starts from the last solution, if that has the same shape.
 
     Attributes:
         classes_: the sorted labels.
@@ -60,6 +68,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
         model_: the model, for `jaxmc.save`.
         n_iter_: the solver's steps.
     """
+
+    # For pickles that lack it.
+    warm_start = False
 
     def __init__(
         self,
@@ -78,6 +89,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         tol: float = 1e-6,
         max_iter: int | None = None,
         loo: str | None = None,
+        warm_start: bool = False,
     ) -> None:
         self.loss = loss
         self.C = C
@@ -93,6 +105,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self.tol = tol
         self.max_iter = max_iter
         self.loo = loo
+        self.warm_start = warm_start
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fits to an array, a data frame or a sparse matrix. A weight counts as copies of a row.
@@ -101,38 +114,84 @@ class Classifier(ClassifierMixin, BaseEstimator):
             ConvergenceWarning: if the fit, or a row of `loo_`, did not meet its tolerance.
         """
         self._check_parameters()
-        X, y = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64)
+        _names.warn_of_row_order(X=X, y=y, sample_weight=sample_weight)
+        names = _names.column_names(X)
+        X, y = self._validated(X, y)
+        _inputs.require(y == y, "y", "a label", y)
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"y must hold at least 2 classes, but has one class: {classes[0]}")
+        if isinstance(sample_weight, numbers.Real):
+            sample_weight = np.full(len(labels), sample_weight)
         weights = checked_weights(sample_weight, "sample_weight", len(labels))
+        factors = by_index(self.class_weight, classes.tolist())
+        weighted = with_class_weight(factors, labels, weights, len(classes))
+        present = np.bincount(labels, weighted) > 0
+        width = X.shape[0] if self.kernel is not None else X.shape[1] + self.fit_intercept
         # The switch is for this thread and this block alone.
         with jax.enable_x64(True):
-            problem = self._problem(X, labels, weights, classes)
-            solution = solve(problem, self.solver, tol=self.tol, max_steps=self.max_iter)
+            options = self._options(classes, labels, present) | {"weights": weighted}
+            problem, init = self._problem(X, labels, weights, options), None
+            if self.warm_start and (earlier := getattr(self, "solution_", None)):
+                init = _padding.padded_start(earlier, problem, len(labels), width)
+            solution = solve(problem, self.solver, tol=self.tol, max_steps=self.max_iter, init=init)
             require_convexity(solution.status != int(solvers.Status.NOT_CONVEX))
             if cause := shortfall(solution):
                 gap = float(solution.gap / solution.primal_value)
                 _warn(f"The fit stopped at a relative gap of {gap:.2g}. {cause}")
-            width = X.shape[0] if self.kernel is not None else X.shape[1] + self.fit_intercept
             self.loo_ = self._leave_one_out(problem, solution, len(labels), width)
             self.solution_ = _padding.unpadded(solution, len(labels), width)
             self.classes_, self.n_iter_ = classes, int(solution.steps)
-            self.model_ = self._model(problem, X)
+            self.model_ = self._model(problem, X, names, present)
         return self
+
+    def _validated(self, X: Any, *y: Any, reset: bool = True) -> Any:
+        """`validate_data`, always to NumPy: another library's arrays may lack float64."""
+        try:
+            with config_context(array_api_dispatch=False):
+                data = validate_data(
+                    self, X, *y, accept_sparse="csr", dtype=np.float64, reset=reset
+                )
+        except np.exceptions.DTypePromotionError:
+            raise ValueError("X mixes dates or durations with numbers: make them numbers") from None
+        if not scipy.sparse.issparse(rows := data[0] if y else data):
+            known = rows != _inputs.NOT_A_TIME
+            _inputs.require(known, "X", "complete", np.broadcast_to("NaT", rows.shape))
+        return data
 
     def _check_parameters(self) -> None:
         """Those that jaxmc would not check, or would call by another name."""
-        if not isinstance(self.fit_intercept, bool | np.bool_):
-            raise ValueError(f"fit_intercept must be True or False, but got {self.fit_intercept!r}")
+        for name in ("fit_intercept", "warm_start"):
+            if not isinstance(value := getattr(self, name), bool | np.bool_):
+                raise ValueError(f"{name} must be True or False, but got {value!r}")
+        if isinstance(self.C, numbers.Real) and np.inf == self.C:
+            raise ValueError(
+                "C must be finite: without a penalty there may be no optimum, and there is no "
+                "certificate. For next to no penalty take a large C, such as 1e6."
+            )
         if self.loo not in (None, "predictions", "scores"):
             raise ValueError(f'loo must be None, "predictions" or "scores", but got {self.loo!r}')
         if self.max_iter is not None:
             _inputs.as_count(self.max_iter, "max_iter")
 
+    def _options(self, classes: Any, labels: np.ndarray, present: np.ndarray) -> dict[str, Any]:
+        """The arguments of `make_problem` that do not depend on X."""
+        loss, mask = _parameters.make_loss(self.loss), None
+        if not present.all() and not loss.centered:
+            # A class without weight is no rival, so the fit is that without its rows.
+            mask = present | (labels[:, None] == np.arange(len(classes)))
+        return {
+            "loss": loss,
+            "mask": mask,
+            "num_classes": len(classes),
+            "C": self.C,
+            "norm_order": self.norm_order,
+            "class_cost": _names.by_class(self.class_cost, "class_cost", classes.tolist()),
+        }
+
     def _problem(
-        self, X: Any, labels: np.ndarray, weights: np.ndarray, classes: Any
+        self, X: Any, labels: np.ndarray, weights: np.ndarray, options: Any
     ) -> FlatProblem:
         kernel = _parameters.make_kernel(self.kernel, self.gamma, self.degree, self.coef0)
         if is_precomputed(kernel) and X.shape[0] != X.shape[1]:
@@ -142,20 +201,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
             X = fit_scaling(X, "none", intercept=True)(X)
         elif self.fit_intercept:
             kernel = with_intercept(kernel)
-        factors = _parameters.by_index(self.class_weight, classes)
         # An optax optimiser may move a kernel's coefficients on padded rows, which are dropped.
         exact = kernel is not None and isinstance(self.solver, solvers.Primal)
-        problem = (make_problem if exact else _padding.padded_problem)(
-            X,
-            labels,
-            weights=with_class_weight(factors, labels, weights, len(classes)),
-            num_classes=len(classes),
-            kernel=kernel,
-            loss=_parameters.make_loss(self.loss),
-            C=self.C,
-            norm_order=self.norm_order,
-            class_cost=self.class_cost,
-        )
+        make = make_problem if exact else _padding.padded_problem
+        problem = make(X, labels, kernel=kernel, **options)
         if self.loo is not None:
             require_uniqueness(problem)
         return problem
@@ -172,10 +221,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
         }
         loo = leave_one_out(problem, solution, rows=np.arange(num_rows), **options)
         if left := np.count_nonzero(~loo.converged):
-            _warn(f"Leave-one-out left {left} rows unconverged: {UNDECIDED}", depth=1)
+            _warn(f"Leave-one-out left {left} rows unconverged: {UNDECIDED}")
         return dataclasses.replace(loo, solution=_padding.unpadded(loo.solution, num_rows, width))
 
-    def _model(self, problem: FlatProblem, X: Any) -> Model:
+    def _model(self, problem: FlatProblem, X: Any, names: Any, present: np.ndarray) -> Model:
         """In NumPy, since unpickling would round JAX's arrays to float32 where x64 is off."""
         params, scaling, support = np.asarray(self.solution_.params), None, None
         if isinstance(problem.features, Gram):
@@ -186,42 +235,52 @@ class Classifier(ClassifierMixin, BaseEstimator):
             params = params[kept]
         elif self.fit_intercept:
             scaling = fit_scaling(X, "none", intercept=True)
-        names = getattr(self, "feature_names_in_", None)
         return Model(
             params,
             jax.device_get(problem.loss),
-            cost_sensitive=_is_cost_sensitive(problem),
+            cost_sensitive=is_cost_sensitive(problem),
             scaling=scaling,
             labels=tuple(self.classes_.tolist()),
             support=support,
-            feature_names=None if names is None else tuple(names),
+            feature_names=names,
+            offset=None if present.all() else np.where(present, 0, _NEVER),
         )
 
     @property
     def coef_(self) -> np.ndarray:
-        """(classes, features), or for two classes (1, features). Only without a kernel."""
-        return self._linear_params()[: self.n_features_in_].T
+        """(classes, features), or for two classes (1, features). Read-only; needs `kernel=None`."""
+        return self._linear_params()[:-1].T
 
     @property
     def intercept_(self) -> np.ndarray:
-        """(classes,), or for two classes (1,). Only without a kernel."""
-        return self._linear_params()[self.n_features_in_ :].sum(0)
+        """(classes,), or for two classes (1,). Read-only; needs `kernel=None`."""
+        return self._linear_params()[-1]
 
     def _linear_params(self) -> np.ndarray:
+        """The coefficients, then the intercepts. Read-only, as a write would change nothing."""
         check_is_fitted(self, "model_")
         if self.model_.support is not None:
             raise AttributeError("coef_ and intercept_ exist only with kernel=None")
-        params = np.asarray(self.model_.params)
-        return np.diff(params) if len(self.classes_) == 2 else params
+        coefficients, constant = np.split(np.asarray(self.model_.params), [self.n_features_in_])
+        params = np.vstack([coefficients, self._with_offset(constant.sum(0))])
+        params = np.diff(params) if len(self.classes_) == 2 else params
+        params.flags.writeable = False
+        return params
+
+    def _with_offset(self, scores: np.ndarray) -> np.ndarray:
+        return scores if self.model_.offset is None else scores + self.model_.offset
 
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "model_")
-        X = validate_data(self, X, accept_sparse="csr", dtype=np.float64, reset=False)
+        if not hasattr(self, "feature_names_in_"):
+            # scikit-learn compares only names that are text.
+            X = _names.by_name(X, self.model_.feature_names)
+        X = self._validated(X, reset=False)
         params, support = np.asarray(self.model_.params), self.model_.support
         if support is None:
-            return X @ params[: X.shape[1]] + params[X.shape[1] :].sum(0)
+            return self._with_offset(X @ params[: X.shape[1]] + params[X.shape[1] :].sum(0))
         with jax.enable_x64(True):
-            return _padding.padded_kernel_scores(support, params, X)
+            return self._with_offset(_padding.padded_kernel_scores(support, params, X))
 
     def decision_function(self, X: Any) -> np.ndarray:
         """The (rows, classes) scores, or for two classes the second's lead over the first."""
@@ -250,6 +309,12 @@ class Classifier(ClassifierMixin, BaseEstimator):
         with jax.enable_x64(True):
             return _padding.padded_probabilities(self.model_.loss, scores)
 
+    @available_if(_has_probabilities)
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`."""
+        with np.errstate(divide="ignore"):
+            return np.log(self.predict_proba(X))
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         named = isinstance(self.kernel, str) and self.kernel == kernels.Precomputed.name
@@ -258,7 +323,5 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return tags
 
 
-def _warn(message: str, depth: int = 0) -> None:
-    warnings.warn(
-        message.replace("max_steps", "max_iter"), ConvergenceWarning, stacklevel=3 + depth
-    )
+def _warn(message: str) -> None:
+    _names.warn(message.replace("max_steps", "max_iter"), ConvergenceWarning)

@@ -63,6 +63,8 @@ def padded_problem(
     else:
         x = np.pad(x[rows], ((0, 0), (0, width - x.shape[1])))
     weights = np.pad(weights, (0, size - num_rows))
+    if options.get("mask") is not None:
+        options["mask"] = options["mask"][rows]
     problem = make_problem(
         x, y[rows], weights=weights, num_classes=classes, kernel=kernel, **options
     )
@@ -77,6 +79,20 @@ def _with_spare_room(features: Sparse) -> Sparse:
     spare = (0, bucket(len(matrix.values)) - len(matrix.values))
     values, columns = (jax.device_put(np.pad(np.asarray(a), spare)) for a in matrix[:2])
     return dataclasses.replace(features, matrix=matrix._replace(values=values, columns=columns))
+
+
+def padded_start(
+    earlier: Solution, problem: FlatProblem, num_rows: int, width: int
+) -> Solution | None:
+    """An `unpadded` solution as a start for this problem; None if its parameters do not fit."""
+    if earlier.params.shape != (width, problem.num_classes):
+        return None
+    params: Any = np.zeros(problem.params_shape)
+    dual: Any = np.zeros(problem.dual_shape)
+    params[:width] = earlier.params
+    if len(earlier.dual) == num_rows:
+        dual[:num_rows] = earlier.dual
+    return dataclasses.replace(earlier, params=params, dual=dual)
 
 
 def unpadded(solution: Solution, num_rows: int, width: int) -> Solution:
@@ -101,9 +117,9 @@ def unpadded(solution: Solution, num_rows: int, width: int) -> Solution:
 
 def padded_kernel_scores(support: Support, params: Any, x: Any) -> np.ndarray:
     """The scores of dense or CSR rows, a block at a time."""
-    found = np.zeros((x.shape[0], params.shape[1]))
+    scores = np.zeros((x.shape[0], params.shape[1]))
     if not len(params):
-        return found
+        return scores
     spare = (0, bucket(len(params), 128) - len(params))
     repeated = np.pad(np.arange(len(params)), spare)
     vectors = None if support.vectors is None else support.vectors[repeated]
@@ -115,16 +131,17 @@ def padded_kernel_scores(support: Support, params: Any, x: Any) -> np.ndarray:
         block = x[start : start + size]
         block = block.toarray() if scipy.sparse.issparse(block) else block
         padded = np.pad(block, ((0, size - len(block)), (0, 0)), "edge")
-        scores = np.asarray(kernel_scores(support, params, padded))
-        found[start : start + size] = scores[: len(block)]
-    return found
+        scores[start : start + size] = np.asarray(kernel_scores(support, params, padded))[
+            : len(block)
+        ]
+    return scores
 
 
 def padded_probabilities(loss: Loss, scores: np.ndarray) -> np.ndarray:
     """The probabilities of maxent's scores."""
     size = max(1 << (len(scores) - 1).bit_length(), _LEAST_SCORED_ROWS)
-    found = _probabilities(loss, np.pad(scores, ((0, size - len(scores)), (0, 0))))
-    return np.array(found)[: len(scores)]
+    padded = _probabilities(loss, np.pad(scores, ((0, size - len(scores)), (0, 0))))
+    return np.array(padded)[: len(scores)]
 
 
 @jax.jit

@@ -1,9 +1,6 @@
 """From the estimator's parameters to jaxmc's objects."""
 
-from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from jaxmc import kernels, losses
 
@@ -37,15 +34,3 @@ def make_kernel(kernel: Any, gamma: Any, degree: Any, coef0: Any) -> Any:
     if chosen is kernels.Polynomial:
         return kernels.Polynomial(degree, gamma, coef0)
     return kernels.RBF(gamma) if chosen is kernels.RBF else chosen()
-
-
-def by_index(class_weight: Any, classes: np.ndarray) -> Any:
-    """Class weights whose keys are labels, as a list."""
-    if not isinstance(class_weight, Mapping):
-        return class_weight
-    labels = classes.tolist()
-    unknown = [key for key in class_weight if key not in labels]
-    # A fold may lack a class, so a spare key is a mistake only where a class has none.
-    if unknown and not all(label in class_weight for label in labels):
-        raise ValueError(f"class_weight has the key {unknown[0]!r}, but the classes are {labels}")
-    return [class_weight.get(label, 1.0) for label in labels]

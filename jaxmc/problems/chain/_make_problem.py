@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from jaxmc import _inputs
+from jaxmc import _inputs, _names
 from jaxmc.features._explicit import explicit
 from jaxmc.losses import Loss, MaxEnt, MaxHinge
 from jaxmc.problems import _make_problem as ordinary
@@ -45,15 +45,17 @@ def make_problem(
     if not isinstance(x, Chain):
         raise ValueError("a Chain holds the tokens, so it must be x, the first argument")
     _refuse(loss, norm_order, kernel=kernel, mask=mask, cost=cost, class_cost=class_cost)
+    _names.warn_of_row_order(tokens=x.tokens, y=y)
+    _names.warn_of_row_order(lengths=x.lengths, weights=weights)
     rows, layout = as_tokens(x)
     rows = ordinary._matrix(rows, None, "tokens")
     y, layout = _padded_labels(_inputs.as_numbers(y, "y"), layout, np.ndim(x.tokens) == 3)
-    num_classes = ordinary._count_classes(y, num_classes, {})
+    is_inferred, num_classes = num_classes is None, ordinary._count_classes(y, num_classes, {})
     labels = _inputs.as_indices(y, "y", num_classes)
 
     count, dtype = len(labels), rows.dtype
-    weights = np.ones(count) if weights is None else ordinary._per_row(weights, "weights", count)
-    weights = ordinary._non_negative(weights, "weights", dtype)
+    weights = np.ones(count) if weights is None else _inputs.per_row(weights, "weights", count)
+    weights = _inputs.non_negative(weights, "weights", dtype)
     xp: Any = jnp if _inputs.is_traced([labels, layout]) else np
     if xp is jnp:
         # What could not be checked becomes NaN, which no certificate passes.
@@ -66,6 +68,8 @@ def make_problem(
     if scipy.sparse.issparse(rows):
         advice = "drop the empty columns of tokens, or use fewer labels"
         _inputs.require_memory("parameters", (rows.shape[1], num_classes), 24, advice)
+    if is_inferred and xp is np:
+        ordinary.warn_of_empty_classes(labels[layout.occupied], num_classes)
     return ChainProblem(
         features=explicit(ordinary._features(rows, None, gram_budget)),
         labels=jax.device_put(xp.where(layout.occupied, labels, -1)),
@@ -74,6 +78,7 @@ def make_problem(
         loss=loss.validated(dtype),
         layout=jax.device_put(layout),
         num_classes=num_classes,
+        feature_names=_names.column_names(x.tokens),
     )
 
 

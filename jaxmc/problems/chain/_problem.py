@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc._numerics.pytree import register_variant
+from jaxmc._numerics.pytree import HOST_ONLY, register_variant
 from jaxmc._numerics.rounding import gamma
 from jaxmc.features._explicit import Explicit
 from jaxmc.losses import Loss, MaxEnt
@@ -41,8 +41,8 @@ class ChainProblem(Problem):
     loss: Loss
     layout: Layout
     num_classes: int = dataclasses.field(metadata={"static": True})
-
     regularizer: Regularizer = dataclasses.field(default_factory=Euclidean)
+    feature_names: tuple[str, ...] | None = dataclasses.field(default=None, metadata=HOST_ONLY)
 
     @property
     def lengths(self) -> Array:

@@ -12,7 +12,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc._numerics.pytree import register_variant
+from jaxmc._numerics.pytree import HOST_ONLY, register_variant
 from jaxmc._numerics.rounding import root, underflow
 from jaxmc.features._base import Features
 from jaxmc.features._joint import Joint
@@ -38,6 +38,10 @@ class FlatProblem(Problem):
     cost: Array | None
     num_classes: int = dataclasses.field(metadata={"static": True})
     regularizer: Regularizer = dataclasses.field(default_factory=Euclidean)
+    feature_names: tuple[str, ...] | None = dataclasses.field(default=None, metadata=HOST_ONLY)
+    """The columns of the data frame that x was, for `make_model`."""
+    class_labels: tuple[Any, ...] | None = dataclasses.field(default=None, metadata=HOST_ONLY)
+    """The user's label of each class, where `select` has numbered them."""
 
     @property
     def row_loss(self) -> Loss:
