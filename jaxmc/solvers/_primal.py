@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxmc.problems import FlatProblem, Problem
 from jaxmc.solvers._alternating import Alternating
+from jaxmc.solvers import _optax
 from jaxmc.solvers._base import Solver, select
 from jaxmc.solvers._chain._frank_wolfe import FrankWolfe
 
@@ -63,14 +64,8 @@ class Primal(Solver):
 
     def step(self, problem: Problem, state: _State) -> _State:
         objective = problem.primal_value
-        value, grad = jax.value_and_grad(objective)(state.iterate)
-        updates, optimizer_state = optax.with_extra_args_support(self.optimizer).update(
-            grad, state.optimizer_state, state.iterate, value=value, grad=grad, value_fn=objective
-        )
-        return state._replace(
-            iterate=optax.apply_updates(state.iterate, updates),
-            optimizer_state=optax.tree.cast_like(optimizer_state, state.optimizer_state),
-        )
+        iterate, own = _optax.step(self.optimizer, objective, state.iterate, state.optimizer_state)
+        return state._replace(iterate=iterate, optimizer_state=own)
 
     def advance(self, problem: Problem, state: _State, steps: Array) -> _State:
         state = super().advance(problem, state, steps)

@@ -9,25 +9,39 @@ import jax.numpy as jnp
 import optax
 
 from jaxmc.launch.config import schema
+from jaxmc.solvers import _optax
+
+_OFFERED = vars(optax.contrib) | vars(optax)
+
+
+def _objection(name: str) -> str | None:
+    """Why a config cannot use this name of optax's."""
+    factory = _OFFERED[name]
+    parameters = inspect.signature(factory).parameters if inspect.isfunction(factory) else {}
+    required = [key for key, value in parameters.items() if value.default is value.empty]
+    if any("GradientTransformation" in str(parameters[key].annotation) for key in required):
+        return "it wraps another optimiser, which a config cannot give it"
+    if name == "dpsgd":
+        return "it takes a gradient for each row, and a step has only their sum"
+    has_rate = any(key.endswith("learning_rate") for key in parameters)
+    if not has_rate or name.startswith(("scale_by", "_")):
+        return "it is a building block, and no optimiser by itself"
+    return None
 
 
 def _factory(name: str) -> Callable[..., optax.GradientTransformation]:
-    # The complete optimisers, unlike clip or scale_by_adam, are those defined beside adam.
-    factories = {
-        key: value
-        for key, value in vars(optax).items()
-        if inspect.isfunction(value) and value.__module__ == optax.adam.__module__
-    }
-    if name not in factories:
+    if name not in _OFFERED:
+        nearest = schema.nearest(name, (other for other in _OFFERED if not _objection(other)))
         raise ValueError(
-            f'solver.optimizer: optax has no optimiser "{name}"; the nearest is '
-            f'"{schema.nearest(name, factories)}".'
+            f'solver.optimizer: optax has no optimiser "{name}"; the nearest is "{nearest}".'
         )
-    return factories[name]
+    if objection := _objection(name):
+        raise ValueError(f'solver.optimizer cannot be "{name}": {objection}. Try "lbfgs".')
+    return _OFFERED[name]
 
 
 def parameter_hints(name: str) -> dict[str, Any]:
-    """The type of each parameter of `optax.<name>` that a config can set."""
+    """The type of each parameter of the optimiser that a config can set."""
     hints: dict[str, Any] = {}
     for key, parameter in inspect.signature(_factory(name)).parameters.items():
         default = parameter.default
@@ -44,29 +58,30 @@ def parameter_hints(name: str) -> dict[str, Any]:
     return hints
 
 
+def is_random(name: str) -> bool:
+    """Whether the optimiser takes the run's seed."""
+    return "key" in inspect.signature(_factory(name)).parameters
+
+
 def make_optimizer(
     name: str, parameters: Mapping[str, Any], seed: int
 ) -> optax.GradientTransformation:
-    """Builds `optax.<name>(**parameters)` and traces one step, which compiles nothing."""
+    """Builds the optimiser, and refuses one that cannot take a step. Nothing is compiled."""
     factory = _factory(name)
-    signature = inspect.signature(factory).parameters
-    for key, parameter in signature.items():
-        # Without a learning rate, some optimisers return the step with the wrong sign.
-        required = parameter.default is parameter.empty or (key, name) == (
-            "learning_rate",
-            "adadelta",
-        )
-        if required and key not in parameters:
+    for key, parameter in inspect.signature(factory).parameters.items():
+        # Without a learning rate, adadelta returns the step with the wrong sign.
+        is_needed = (name, key) == ("adadelta", "learning_rate")
+        if (parameter.default is parameter.empty or is_needed) and key not in parameters:
             raise ValueError(f'solver.{key} is required by the optimiser "{name}".')
 
-    def step(params: jax.Array) -> Any:
-        extra = {"value": params.sum(), "grad": params, "value_fn": jnp.sum}
-        update = optax.with_extra_args_support(optimizer).update
-        return update(params, optimizer.init(params), params, **extra)
+    def first_step(params: jax.Array) -> Any:
+        state = jax.tree.map(jnp.asarray, optimizer.init(params))
+        return _optax.step(optimizer, jnp.sum, params, state)
 
     try:
-        optimizer = factory(**parameters, **({"key": seed} if "key" in signature else {}))
-        jax.eval_shape(step, jax.ShapeDtypeStruct((3, 2), jnp.float32))
+        optimizer = factory(**parameters, **({"key": seed} if is_random(name) else {}))
+        jax.eval_shape(first_step, jax.ShapeDtypeStruct((3, 2), jnp.float32))
     except (ArithmeticError, TypeError, ValueError) as error:
-        raise ValueError(f"solver: optax.{name} rejects {dict(parameters)}: {error}") from None
+        cause = error.__cause__ or error
+        raise ValueError(f"solver: optax.{name} rejects {dict(parameters)}: {cause}") from None
     return optimizer

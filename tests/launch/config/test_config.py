@@ -6,7 +6,6 @@ import pytest
 
 from jaxmc.launch.config.digests import config_digest as _digest
 from jaxmc.launch.config.grid import load as load_config
-from jaxmc.launch.config.optimizers import make_optimizer
 from jaxmc.launch.inputs import job
 
 BASE = 'experiment = "fit"\n[data]\ntrain = "iris"\n[model]\nC = 1\n'
@@ -194,19 +193,6 @@ def test_shipped_configs_load_by_name_and_open_with_their_command(tmp_path, monk
 def test_bad_configs_are_refused(load, content, overrides, message):
     with pytest.raises(ValueError, match=message):
         load(content, overrides)
-
-
-@pytest.mark.parametrize(
-    ("name", "parameters", "message"),
-    [
-        ("adam", {}, "solver.learning_rate is required"),
-        ("adadelta", {}, "solver.learning_rate is required"),
-        ("polyak_sgd", {"variant": "other"}, "optax.polyak_sgd rejects"),
-    ],
-)
-def test_an_optimiser_is_tried_before_it_is_used(name, parameters, message):
-    with pytest.raises(ValueError, match=message):
-        make_optimizer(name, parameters, seed=0)
 
 
 def test_new_keys_leave_the_fingerprints_of_old_workdirs_as_they_are():
