@@ -1,7 +1,12 @@
 """Multi-class SVMs and maximum-entropy models, with certified optima and leave-one-out."""
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
+
+# `python -m jaxmc.launch` runs this file, and so imports JAX, before any code of its own.
+if _sys.argv[:1] == ["-m"] and _sys.orig_argv[-len(_sys.argv)].endswith("jaxmc.launch"):
+    _importlib.import_module("jaxmc.launch").before_imports()
 
 from jaxmc import _aliases, bounds, kernels, loo, losses, solvers
 from jaxmc._check import check

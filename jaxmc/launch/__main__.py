@@ -9,20 +9,17 @@ Exit status: 0 done; 1 could not write, or lost a process; 2 bad flags, config o
 
 import gc
 import io
-import os
 import sys
 import traceback
 from pathlib import Path
-from typing import NoReturn
 
 import jax
 from absl import app, flags, logging
 
 from jaxmc.launch import run
-from jaxmc.launch.runtime import cache, cluster
+from jaxmc.launch.runtime import cache, cluster, interrupts
 
 _OVERRIDE = "--config."
-_INTERRUPTED = 130
 
 _CONFIG = flags.DEFINE_string("config", None, "A TOML file, or the name of a shipped config.")
 _WORKDIR = flags.DEFINE_string("workdir", None, "The output folder; default: a new one in runs/.")
@@ -85,25 +82,13 @@ def main(overrides: dict[str, str]) -> int:
             advice = "Start it with srun or on every host of a TPU pod, or give --coordinator."
             return run.fail(f"--distributed found no cluster: {error} {advice}", run.BAD_INPUT)
     try:
-        return run.launch(str(_CONFIG.value), overrides, folder, _OVERWRITE.value)
-    except KeyboardInterrupt:
-        return run.fail("interrupted.", _INTERRUPTED)
+        with cache.healing():
+            return run.launch(str(_CONFIG.value), overrides, folder, _OVERWRITE.value)
     except Exception:
         if not jax.distributed.is_initialized():
             raise
         traceback.print_exc()
-        _leave(run.fail("this process or another one failed; run it again to continue.", 1))
-
-
-def _leave(status: int) -> NoReturn:
-    """An orderly exit would wait for the work in flight, and for the other processes."""
-    sys.stdout.flush()
-    os._exit(status)
-
-
-def _main_of_process(overrides: dict[str, str]) -> int:
-    status = main(overrides)
-    return _leave(status) if status == _INTERRUPTED else status
+        interrupts.leave(1, "this process or another one failed; run it again to continue.")
 
 
 if __name__ == "__main__":
@@ -111,6 +96,9 @@ if __name__ == "__main__":
     # most of it at exit, and frees next to nothing.
     gc.freeze()
     try:
-        app.run(_main_of_process, flags_parser=parse_flags)
+        interrupts.stop_after_tidying()
+        app.run(main, flags_parser=parse_flags)
+    except KeyboardInterrupt:
+        interrupts.stop()
     finally:
         gc.freeze()

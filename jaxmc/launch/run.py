@@ -13,6 +13,7 @@ import jax
 from jaxmc.launch import experiments, sweep
 from jaxmc.launch.config import Config, grid
 from jaxmc.launch.config.digests import config_digest
+from jaxmc.launch.config.tables import input_file
 from jaxmc.launch.inputs.job import BadDataError, Job
 from jaxmc.launch.reports import outputs, plots
 from jaxmc.launch.reports.report import Report, to_text
@@ -64,7 +65,8 @@ def _prepare(
 ) -> _Ready:
     def check(fingerprint: workdir.Fingerprint) -> workdir.Fingerprint:
         if cluster.is_leader():
-            workdir.protect(folder, fingerprint, plan.paths())
+            inputs = {key: input_file(source) for key, source in plan.paths().items()}
+            workdir.protect(folder, fingerprint, inputs)
             workdir.check(folder, fingerprint, overwrite)
         return fingerprint
 

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import jax
 
 from jaxmc.launch import experiments
 from jaxmc.launch.config.grid import Grid
-from jaxmc.launch.config.tables import BUILT_IN, Config
+from jaxmc.launch.config.tables import BUILT_IN, Config, input_file
 from jaxmc.launch.reports import outputs, sweep_report
 from jaxmc.launch.reports.report import Report
 from jaxmc.launch.runtime import cache, progress
@@ -20,7 +19,7 @@ from jaxmc.launch.runtime.cluster import Parts
 from jaxmc.launch.runtime.site import Site
 from jaxmc.launch.runtime.spread import Share
 from jaxmc.launch.runtime.store import Store
-from jaxmc.launch.runtime.workdir import POINTS, RESULTS, input_file
+from jaxmc.launch.runtime.workdir import POINTS, RESULTS
 
 FILES = [*sweep_report.FILES, POINTS]
 
@@ -76,7 +75,7 @@ def run(job: Job, site: Site, store: Store | None) -> Report:
     """Runs the points that no earlier attempt finished. Only the leader has a `store`."""
     grid = job.grid
     names = [f"{index:0{len(str(len(grid.points) - 1))}}" for index in range(len(grid.points))]
-    results = {name: found for name, found in _results(site.saved) if "failure" not in found}
+    results = {name: old for name, old in _results(site.saved).items() if "failure" not in old}
     pending = [item for item in zip(names, grid.points, strict=True) if item[0] not in results]
 
     def work(share: Share) -> None:
@@ -88,7 +87,7 @@ def run(job: Job, site: Site, store: Store | None) -> Report:
     with progress.bar("sweep", total=len(names), unit="point") as update:
 
         def receive(parts: Parts) -> None:
-            finished = dict(_results(parts))
+            finished = _results(parts)
             site.save({name: part for name, part in parts.items() if "/" not in name})
             if store is not None:
                 store.write({name: part for name, part in parts.items() if "/" in name})
@@ -104,14 +103,10 @@ def run(job: Job, site: Site, store: Store | None) -> Report:
     )
 
 
-def _results(files: Parts) -> Iterator[tuple[str, dict[str, Any]]]:
-    """By point. A damaged file is skipped, and so its point is run again."""
-    for name, content in files.items():
-        if name.endswith(f"/{RESULTS}"):
-            try:
-                yield Path(name).parent.name, dict(json.loads(content))
-            except (TypeError, ValueError):
-                continue
+def _results(files: Parts) -> dict[str, dict[str, Any]]:
+    """By point."""
+    names = (name for name in files if name.endswith(f"/{RESULTS}"))
+    return {Path(name).parent.name: json.loads(files[name]) for name in names}
 
 
 def _run_point(config: Config, digests: dict[str, str], site: Site) -> Parts:

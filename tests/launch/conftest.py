@@ -26,6 +26,8 @@ def launch(tmp_path, monkeypatch, capsys):
                 result = cli.main(cli.parse_flags(["launch", *start.split(), *flags.split()]))
             except SystemExit as stop:
                 result = stop.code
+            except KeyboardInterrupt:
+                result = 130
         printed = capsys.readouterr()
         assert result == status, printed.err
         return printed

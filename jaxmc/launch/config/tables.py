@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import typing
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import jax
@@ -225,6 +226,11 @@ RIVALS = [
     ("data.test", "data.test_rows"),
     ("select.folds", "data.validation", "data.validation_rows"),
 ]
+
+
+def input_file(source: str) -> Path:
+    """The file that a config names. A model may be named by its folder."""
+    return Path(source) / "model.npz" if Path(source).is_dir() else Path(source)
 
 
 def _default_dtype() -> Literal["float32", "float64"]:

@@ -10,6 +10,7 @@ from jaxmc.data.options import Expected
 from jaxmc.data.precomputed import Columns
 from jaxmc.launch.config import Config
 from jaxmc.launch.config.digests import data_digest
+from jaxmc.launch.config.tables import input_file
 from jaxmc.launch.inputs import reading
 from jaxmc.launch.inputs.examples import Examples, best
 from jaxmc.launch.inputs.kinds import Grouped, Lists, Sequences, make_examples
@@ -17,7 +18,6 @@ from jaxmc.launch.inputs.memory import check_memory
 from jaxmc.launch.reports import description
 from jaxmc.launch.reports.report import Report
 from jaxmc.launch.runtime.site import Site
-from jaxmc.launch.runtime.workdir import input_file
 from jaxmc.models._chain import ChainModel
 from jaxmc.models._model import Model, Scaling
 

@@ -2,13 +2,14 @@
 
 import io
 import itertools
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxmc.launch.config.views import Figure
-from jaxmc.launch.reports import summary
+from jaxmc.launch.reports import plots, summary
 from jaxmc.launch.reports.summary import Group
 
 if TYPE_CHECKING:
@@ -31,7 +32,6 @@ _STYLE: Any = {
     "lines.markersize": 3.5,
     "legend.frameon": False,
     "legend.handlelength": 3,
-    "text.usetex": False,
     "text.parse_math": False,
     "pdf.fonttype": 42,  # Publishers refuse Type 3.
 }
@@ -42,7 +42,8 @@ def render(spec: Figure, groups: Sequence[Group]) -> dict[str, bytes]:
     from matplotlib import rc_context
 
     files = {}
-    with rc_context(_STYLE):
+    text = repr((spec, [group.values for group in groups]))
+    with plots.showing(text), rc_context(_STYLE):
         figure = draw(spec, groups)
         legends = [axes.get_legend() for axes in figure.axes if axes.get_legend()]
         cropping = {"bbox_inches": "tight", "bbox_extra_artists": legends}
@@ -105,13 +106,16 @@ class _Drawing:
         self.legends: dict[Axes, dict[str, Any]] = {}
 
     def label(self, name: str) -> str:
-        default = name.rpartition(".")[2].replace("_", " ")
-        return (self.spec.labels or {}).get(name, default)
+        """A key or a column is known by its last part."""
+        return self._text(name, re.sub(r"^([a-z_]+\.)+(?=\w+$)", "", name))
+
+    def _text(self, name: str, shown: str) -> str:
+        return (self.spec.labels or {}).get(name, re.sub(r"(?<=[^\W_])_(?=[^\W_])", " ", shown))
 
     def describe(self, axes: Sequence[str], values: tuple) -> str:
         """A name speaks for itself, and a number needs its axis."""
         return ", ".join(
-            (self.spec.labels or {}).get(value, value.replace("_", " "))
+            self._text(value, value)
             if isinstance(value, str)
             else f"{self.label(axis)} = {str(value).lower().removesuffix('.0')}"
             for axis, value in zip(axes, values, strict=True)

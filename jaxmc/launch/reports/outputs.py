@@ -41,9 +41,10 @@ def render(report: Report, toml: str, results: dict[str, Any], title: str) -> di
     if report.model is not None:
         files["model.npz"] = model_file.to_bytes(report.model)
     files |= {name: _encode(to_csv(columns)) for name, columns in report.tables.items()}
-    for name, draw in report.plots.items():
-        plots.render(draw, title, buffer := io.BytesIO())
-        files[name] = buffer.getvalue()
+    with plots.showing(title) if report.plots else contextlib.nullcontext():
+        for name, draw in report.plots.items():
+            plots.render(draw, title, buffer := io.BytesIO())
+            files[name] = buffer.getvalue()
     return files | report.files | {"results.json": _encode(to_json(results | report.results))}
 
 

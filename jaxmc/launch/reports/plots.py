@@ -2,9 +2,11 @@
 
 import contextlib
 import importlib
+import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
@@ -33,13 +35,48 @@ def preloading(needed: bool) -> Iterator[None]:
         thread.join()
 
 
+@contextlib.contextmanager
+def showing(text: str) -> Iterator[None]:
+    """The context in which plots show the user's `text` as it is, in any fonts that have it."""
+    from matplotlib import font_manager, rc_context, rcParams
+
+    families = list(rcParams["font.family"])
+    default = font_manager.findfont(font_manager.FontProperties())
+    lacking = _lacking({character for character in text if character.isprintable()}, default)
+    for font in sorted(font_manager.fontManager.ttflist, key=lambda font: font.name):
+        # matplotlib's last resort has a box for every character.
+        is_candidate = lacking and font.style == "normal" and "Last Resort" not in font.name
+        if is_candidate and (rest := _lacking(lacking, font.fname)) != lacking:
+            families, lacking = [*families, font.name], rest
+    if lacking:
+        print(
+            f"note: no installed font has {''.join(sorted(lacking)[:10])!r}, so plots show boxes "
+            "there. Install one that does, such as Noto Sans, and clear matplotlib's cache.",
+            file=sys.stderr,
+        )
+    style: Any = {"font.family": families, "text.usetex": False}
+    with rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"Glyph \d+ .* missing|Matplotlib currently does not")
+        yield
+
+
+def _lacking(characters: set[str], font_file: str) -> set[str]:
+    from matplotlib.ft2font import FT2Font
+
+    try:
+        font = FT2Font(font_file)
+    except (OSError, RuntimeError):  # matplotlib lists fonts that have since been removed.
+        return characters
+    return {character for character in characters if not font.get_char_index(ord(character))}
+
+
 def render(draw: Callable[["Axes"], None], title: str, file: BinaryIO) -> None:
     """Writes the PNG of `draw`. The title is plain text, whatever it contains."""
     from matplotlib import rc_context
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
-    with rc_context({"text.usetex": False, "agg.path.chunksize": 3000}):
+    with rc_context({"agg.path.chunksize": 3000}):
         # Fixed margins, since a layout engine would draw everything twice.
         figure = Figure(figsize=(7, 5.6), dpi=120)
         axes = figure.add_axes((0.11, 0.21, 0.86, 0.7))

@@ -2,15 +2,21 @@
 
 import contextlib
 import gc
+import glob
 import hashlib
 import os
 import platform
+import re
 import sys
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 
 _MAPPINGS, _MAX_MAPPINGS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
+_UNREADABLE = "Error reading persistent compilation cache entry for '(.*?)'"
 
 
 def enable() -> None:
@@ -26,6 +32,28 @@ def enable() -> None:
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@contextlib.contextmanager
+def healing() -> Iterator[None]:
+    """Removes the entries that JAX cannot read. It would warn of them, and never replace them."""
+    show = warnings.showwarning
+
+    def heal(message: Warning | str, *details: Any, **more: Any) -> None:
+        if not (unreadable := re.match(_UNREADABLE, str(message))):
+            return show(message, *details, **more)
+        # The warning has only the program's name, so its other shapes are compiled again too.
+        folder = Path(jax.config.values["jax_compilation_cache_dir"])
+        for entry in folder.glob(f"{glob.escape(unreadable[1])}-*-cache"):
+            with contextlib.suppress(OSError):
+                entry.unlink()
+        print(f"note: a damaged entry in {folder} is compiled again.", file=sys.stderr)
+        return None
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", _UNREADABLE)
+        warnings.showwarning = heal
+        yield
 
 
 def make_room() -> None:

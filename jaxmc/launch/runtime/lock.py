@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-_NAME = ".lock"
+import filelock
 
 
 @contextlib.contextmanager
@@ -14,36 +14,24 @@ def locked(folder: Path) -> Iterator[None]:
     """Creates the folder, and afterwards removes it if it is new and has stayed empty.
 
     Raises:
-        BlockingIOError: if another run holds the lock.
+        filelock.Timeout: if another run holds the lock.
     """
-    new = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
-    descriptor = _acquire(folder / _NAME)
+    created = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
+    # Every version takes a flock on this file. A soft lock would outlive a run that is killed.
+    lock = filelock.FileLock(folder / ".lock", blocking=False, fallback_to_soft=False)
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock.acquire()
+    except (filelock.Timeout, PermissionError):
+        raise
+    except OSError:
+        print(f"note: {folder} cannot be locked against a second run.", file=sys.stderr)
     try:
         yield
     finally:
         with contextlib.suppress(OSError):
-            (folder / _NAME).unlink()
-        os.close(descriptor)
+            Path(lock.lock_file).unlink()
+        lock.release()
         with contextlib.suppress(OSError):
-            for path in new:
+            for path in created:
                 path.rmdir()
-
-
-def _acquire(path: Path) -> int:
-    while True:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            raise
-        except (ImportError, OSError):
-            print(f"note: {path.parent} cannot be locked against a second run.", file=sys.stderr)
-        # A run that ended meanwhile has removed this file, and a third could lock a new one.
-        with contextlib.suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(descriptor), path.stat()):
-                return descriptor
-        os.close(descriptor)

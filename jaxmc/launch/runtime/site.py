@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Self
 
-from jaxmc.data.text import DAMAGE
 from jaxmc.launch.runtime import cluster
 from jaxmc.launch.runtime.cluster import Parts
 from jaxmc.launch.runtime.spread import Share, spread
@@ -34,13 +33,9 @@ class Site:
         return type(self)(self.saved, share.send, share, f"{self.prefix}-{name}")
 
     def records(self, kind: str) -> Iterator[Record]:
-        """Those of earlier attempts. A damaged one is skipped, and so computed again."""
-        for name in sorted(self.saved):
-            if name.startswith(f"{self.prefix}-{kind}-"):
-                try:
-                    yield cluster.from_bytes(self.saved[name])
-                except DAMAGE:
-                    continue
+        """Those of earlier attempts."""
+        names = (name for name in sorted(self.saved) if name.startswith(f"{self.prefix}-{kind}-"))
+        return (cluster.from_bytes(self.saved[name]) for name in names)
 
     def part(self, kind: str, record: Record) -> Parts:
         """A checkpoint, under a name that no other device or attempt uses."""

@@ -1,10 +1,15 @@
 """What a run keeps in its workdir: checkpoints while it computes, and then its results."""
 
 import contextlib
+import json
 import sys
+import zipfile
 from pathlib import Path
 
+import filelock
+
 from jaxmc.data.atomic import atomic_write
+from jaxmc.data.text import DAMAGE
 from jaxmc.launch.runtime import workdir
 from jaxmc.launch.runtime.cluster import Parts
 from jaxmc.launch.runtime.lock import locked
@@ -30,7 +35,9 @@ class Store:
         self._overwrite, self._claimed, self._warned = overwrite, False, False
         self.folder = folder
         if folder is None:
-            self.folder = next(filter(self._lock, workdir.unfinished(name, fingerprint)), None)
+            attempts = workdir.under_runs(name, fingerprint)
+            unfinished = (path for path in attempts if not _is_whole(path / RESULTS))
+            self.folder = next(filter(self._lock, unfinished), None)
         elif not self._lock(folder):
             raise ValueError(f"another run is using {folder}; stop it, or give another --workdir.")
         workdir.check(self.folder, fingerprint, overwrite)
@@ -38,20 +45,27 @@ class Store:
     def _lock(self, folder: Path) -> bool:
         try:
             self._stack.enter_context(locked(folder))
-        except BlockingIOError:
+        except filelock.Timeout:
             return False
         return True
 
     def saved(self) -> Parts:
         """What earlier attempts at this same run left: checkpoints by name, and the results of
         points by their paths in the folder."""
-        if self.folder is None or not workdir.belongs(self.folder, self._fingerprint):
+        if self.folder is None or workdir.owner(self.folder) != self._fingerprint:
             return {}
         files = {file.name: file for file in self.folder.glob(f"{CHECKPOINTS}/*.npz")}
         if POINTS in self._fingerprint.files:
             points = self.folder.glob(f"{POINTS}/*/{RESULTS}")
             files |= {file.relative_to(self.folder).as_posix(): file for file in points}
-        return {name: file.read_bytes() for name, file in files.items()}
+        parts = {}
+        for name, file in files.items():
+            together = file.parent.glob("[!.]*") if file.name == RESULTS else [file]
+            if damaged := next((one for one in together if not _is_whole(one)), None):
+                print(f"note: {damaged} is damaged, so its work is done again.", file=sys.stderr)
+            else:
+                parts[name] = file.read_bytes()
+        return parts
 
     def keep(self, parts: Parts) -> None:
         """Saves checkpoints. The run can do without them, so a failure is only a warning."""
@@ -78,7 +92,7 @@ class Store:
     def finish(self, files: Parts) -> None:
         """Writes the results, which make the checkpoints needless."""
         self.write(files)
-        workdir.forget_checkpoints(self._claim())
+        workdir.remove(self._claim() / CHECKPOINTS)
 
     def _claim(self) -> Path:
         if self.folder is not None and not self._claimed:
@@ -94,3 +108,16 @@ class Store:
             workdir.claim(self.folder, self._fingerprint)
             self._claimed = True
         return self.folder
+
+
+def _is_whole(file: Path) -> bool:
+    """False for a run's file that is missing, empty or visibly cut off."""
+    try:
+        if file.suffix == ".npz":
+            with zipfile.ZipFile(file) as archive:
+                return archive.testzip() is None
+        if file.name == RESULTS:
+            return "format_version" in json.loads(file.read_bytes())
+        return file.suffix not in (".csv", ".toml") or file.read_bytes().endswith(b"\n")
+    except (*DAMAGE, TypeError):
+        return False

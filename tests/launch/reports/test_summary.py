@@ -5,9 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.stats
+from matplotlib import get_data_path, rcParams
+from matplotlib.font_manager import fontManager
 
 from jaxmc.launch.config import grid
-from jaxmc.launch.reports import figure, sweep_report
+from jaxmc.launch.reports import figure, plots, sweep_report
 from jaxmc.launch.reports.report import to_text
 
 CONFIG = """
@@ -100,6 +102,35 @@ def test_the_figure_is_written_twice_and_a_wrong_column_is_named():
     assert found.files["figure.png"].startswith(b"\x89PNG")
     assert found.files["figure.pdf"].startswith(b"%PDF")
     assert found.warnings == ["sweep.csv has no column test_eror; the nearest is test_error."]
+
+
+def test_the_users_names_are_shown_as_they_are(drawn):
+    names = ["_base", "$5 or $x^", "中文"]
+    cases = ", ".join(f'{{name = "{name}", model.C = {C}}}' for C, name in enumerate(names, 1))
+    start = CONFIG.partition("[sweep]")[0] + f"[sweep]\ncase = [{cases}]\ndata.num_rows = [9, 30]\n"
+    Path("c.toml").write_text(start + '[figure]\ny."Fig. 2.1" = ["test_error"]', "utf-8")
+    for view in ("x=data.num_rows", "x=case", "x=data.num_rows figure.panels=case"):
+        report(f"figure.{view}")
+    by_legend, by_ticks, by_panels = (canvas.axes for canvas in drawn)
+    assert [text.get_text() for text in by_legend[0].get_legend().texts] == names
+    assert [text.get_text() for text in by_ticks[0].get_xticklabels()] == names
+    assert [axes.get_title() for axes in by_panels] == names
+    assert by_legend[0].get_ylabel() == "Fig. 2.1 (%)"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("character", "notes"), [("⌓", 0), ("中", 1)])
+def test_another_font_steps_in_or_one_note_says_that_none_can(
+    monkeypatch, capsys, character, notes
+):
+    # Of matplotlib's own fonts, only some other than the default have the first character.
+    own = [font for font in fontManager.ttflist if font.fname.startswith(get_data_path())]
+    monkeypatch.setattr(fontManager, "ttflist", own)
+    with plots.showing(character):
+        assert len(rcParams["font.family"]) == 2 - notes
+    capsys.readouterr()
+    assert report(f'figure.labels={{max_ent="_$x^${character}"}}').files["figure.pdf"]
+    assert capsys.readouterr().err.count(f"note: no installed font has '{character}'") == notes
 
 
 def test_views_are_in_the_resolved_config_and_not_in_the_digest():

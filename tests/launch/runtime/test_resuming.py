@@ -1,6 +1,7 @@
 """Sweeps, checkpoints, the lock and the cache, within one process."""
 
 import errno
+import fcntl
 import os
 import stat
 import sys
@@ -10,13 +11,13 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 from launch.runs import OUT, X, Y, column, logistic_regression, results, standardised, write_libsvm
 
 from jaxmc.launch.experiments import fit
 from jaxmc.launch.inputs import sharding
 from jaxmc.launch.reports import outputs
 from jaxmc.launch.runtime import cache, cluster, store
-from jaxmc.launch.runtime.lock import locked
 from jaxmc.loo import _driver, _refit
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -207,6 +208,43 @@ def test_a_damaged_checkpoint_is_computed_again(launch, interrupt):
     assert results()["loo_rows"]["converged"] == 150
 
 
+@pytest.mark.parametrize("flag", ["", "--overwrite"])
+@pytest.mark.parametrize(
+    "content", [b"", b'{"config": "a8', b"\0\xff", b'{"config": "a", "data": "b", "files": [1]}']
+)
+def test_a_damaged_fingerprint_loses_nothing_and_resumes_nothing(launch, interrupt, content, flag):
+    interrupt(LOO)
+    (OUT / "rows.csv").write_text("an earlier run's")
+    (OUT / "fingerprint.json").write_bytes(content)
+    before = {file.relative_to(OUT): file.read_bytes() for file in OUT.rglob("*.*")}
+    printed = launch(f"{LOO} {flag} --config.model.C=3")
+    (aside,) = OUT.glob("set-aside-*")
+    assert str(aside) in printed.err
+    assert {file.relative_to(aside): file.read_bytes() for file in aside.rglob("*.*")} == before
+    assert (results()["work"]["resumed"], results()["loo_rows"]["converged"]) == (0, 150)
+    assert "damaged" not in launch(f"{LOO} --config.model.C=3").err
+
+
+@pytest.mark.parametrize("share", [0, 0.5])
+@pytest.mark.parametrize("name", ["results.json", "model.npz", "rows.csv", "config.toml"])
+def test_a_point_with_a_file_that_is_cut_off_is_run_again(launch, name, share):
+    launch(SWEEP)
+    file = OUT / "points/1" / name
+    cut = file.read_bytes()[: int(share * file.stat().st_size)].rstrip()
+    file.write_bytes(cut)
+    assert f"{file} is damaged" in launch(SWEEP).err
+    assert results()["points"]["resumed"] == 2
+    assert file.stat().st_size > 1.5 * len(cut)
+
+
+def test_a_file_system_without_locks_gets_a_note(launch, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    assert "cannot be locked" in launch().err
+
+
 def test_a_full_disk_leaves_what_was_saved_readable(launch, monkeypatch):
     def fsync(descriptor, room=iter(range(3))):  # noqa: B008
         if next(room, None) is None:
@@ -221,13 +259,15 @@ def test_a_full_disk_leaves_what_was_saved_readable(launch, monkeypatch):
     assert results()["work"]["resumed"] == saved > 0
 
 
-def test_a_second_live_run_is_refused(launch, monkeypatch):
-    with locked(OUT):
+def test_a_second_live_run_is_refused_by_a_plain_flock(launch, monkeypatch):
+    OUT.mkdir()
+    with (OUT / ".lock").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
         assert "another run is using" in launch("--overwrite", status=2).err
 
     def try_the_lock(self, files, write=store.Store.write):
-        with pytest.raises(BlockingIOError), locked(OUT):
-            pass
+        with (OUT / ".lock").open() as file, pytest.raises(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         write(self, files)
 
     monkeypatch.setattr(store.Store, "write", try_the_lock)
@@ -288,6 +328,37 @@ def test_a_sweep_drops_its_programs_before_mappings_run_out(launch, monkeypatch,
     monkeypatch.setattr(jax, "clear_caches", lambda: calls.append(None))
     launch(SWEEP)
     assert len(calls) == cleared
+
+
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_an_entry_of_the_cache_that_is_cut_off_is_replaced(tmp_path, capsys, share):
+    def compile_afresh():
+        with cache.healing():
+            assert jax.jit(lambda x: x + 1)(1).item() == 2
+        (entry,) = tmp_path.glob("*-cache")
+        return entry
+
+    settings = {
+        "jax_compilation_cache_dir": str(tmp_path),
+        "jax_persistent_cache_min_compile_time_secs": 0.0,
+    }
+    before = {name: jax.config.values[name] for name in settings}
+
+    def use(values):
+        compilation_cache.reset_cache()
+        for name, value in values.items():
+            jax.config.update(name, value)
+
+    try:
+        use(settings)
+        entry = compile_afresh()
+        os.truncate(entry, int(share * entry.stat().st_size))
+        compile_afresh()
+        assert "a damaged entry" in capsys.readouterr().err
+        assert compile_afresh() == entry
+        assert not capsys.readouterr().err
+    finally:
+        use(before)
 
 
 class TestCache:
