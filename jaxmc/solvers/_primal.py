@@ -9,8 +9,8 @@ import optax
 from jax import Array
 
 from jaxmc.problems import FlatProblem, Problem
-from jaxmc.solvers._alternating import Alternating
 from jaxmc.solvers import _optax
+from jaxmc.solvers._alternating import Alternating
 from jaxmc.solvers._base import Solver, select
 from jaxmc.solvers._chain._frank_wolfe import FrankWolfe
 
