@@ -5,7 +5,6 @@ from jaxmc.bounds import _chain_facts
 from jaxmc.bounds import _facts as facts
 from jaxmc.bounds import _sample as sample
 from jaxmc.bounds._conditions import NotApplicableError
-from jaxmc.chains import _derivatives
 from jaxmc.loo import _driver, _refit, _sequences
 from jaxmc.models import _chain, _model
 from jaxmc.models._chain import ChainModel
@@ -13,7 +12,6 @@ from jaxmc.problems import ChainProblem
 from jaxmc.problems import _make_problem as ordinary
 from jaxmc.problems.chain import _make_problem
 from jaxmc.problems.chain._chain import Chain
-from jaxmc.solvers import _implicit
 
 _NO_BLOCKS = "one weight vector scores all labellings of a sequence, so there are no class blocks"
 _PREDICTION = {
@@ -27,7 +25,6 @@ extend(ChainModel, _PREDICTION)
 extend(
     ChainProblem,
     {
-        _implicit.changes: _derivatives.changes,
         _model.make_model: _chain.make_model,
         _refit.removed_solution: _sequences.removed_solution,
         _driver.finish: _sequences.finish,

@@ -1,8 +1,4 @@
-"""The Hessian ∇²R + Σ_i w_i φ(x_i)φ(x_i)ᵀ ⊗ S_i of P/lam, for the Laplacians S_i of a `Curvature`.
-
-With class blocks, only dense features have stored Hessians. These act on `params.T.ravel()`: one
-block per class. `_joint_hessian` has those of candidate lists.
-"""
+"""The losses' part Σ_i w_i φ(x_i)φ(x_i)ᵀ ⊗ S_i of the Hessian of dense rows, as a matrix."""
 
 from collections.abc import Callable
 
@@ -15,7 +11,6 @@ from jaxmc._numerics import devices
 from jaxmc.features._base import Features
 from jaxmc.features._dense import Dense, triangle_index
 from jaxmc.features._sharded import Sharded, storage
-from jaxmc.hessians._quadratic import Quadratic
 from jaxmc.losses._base import Curvature, is_label
 from jaxmc.problems import FlatProblem
 
@@ -117,28 +112,3 @@ def data_hessian(problem: FlatProblem, curvature: Curvature, weights: Array) -> 
     total = jax.lax.fori_loop(0, -(-count // size), lambda i, total: total + moments(i), zeros)
     blocks = laplacian(dense(problem).unpack(total), problem.num_classes)
     return blocks.swapaxes(1, 2).reshape(problem.features.width * problem.num_classes, -1)
-
-
-def cholesky(matrix: Array) -> Array:
-    """The lower factor of a symmetric matrix."""
-    return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
-
-
-def factor_solve(factor: Array, vectors: Array) -> Array:
-    """Solves with the matrix whose lower factor is given."""
-    return jax.scipy.linalg.cho_solve((factor, True), vectors)
-
-
-def plus_identity(matrix: Array) -> Array:
-    """I + matrix, with the diagonal raised enough that rounding leaves it positive definite."""
-    guard = 8 * jnp.finfo(matrix.dtype).eps * len(matrix) ** 0.5
-    return jnp.where(jnp.eye(len(matrix), dtype=bool), 1 + (1 + guard) * matrix, matrix)
-
-
-def solve_directly(
-    problem: FlatProblem, quadratic: Quadratic, curvature: Curvature, gain: Array, vector: Array
-) -> Array:
-    """Solves with the Hessian at w = gain·C·s by Cholesky's method."""
-    hessian = over_shards(data_hessian, problem, curvature, gain * problem.row_costs)
-    hessian = plus_identity(hessian + quadratic.less_identity())
-    return factor_solve(cholesky(hessian), vector.T.ravel()).reshape(vector.T.shape).T

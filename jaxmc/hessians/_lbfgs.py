@@ -24,8 +24,8 @@ class Memory(NamedTuple):
     recorded: Array
 
     @classmethod
-    def empty(cls, like: Array) -> Self:
-        pairs = min(max(_ENTRIES // like.size, _LEAST_PAIRS), _MOST_PAIRS)
+    def empty(cls, like: Array, pairs: int | None = None) -> Self:
+        pairs = pairs or min(max(_ENTRIES // like.size, _LEAST_PAIRS), _MOST_PAIRS)
         ring = jnp.zeros((pairs, like.size), like.dtype)
         return cls(ring, ring, jnp.zeros((pairs, pairs), like.dtype), jnp.int32(0))
 
@@ -48,12 +48,19 @@ class Memory(NamedTuple):
         inverse = jnp.where(condition, self.inverse, 0)
         return self._replace(inverse=inverse, recorded=jnp.where(condition, self.recorded, 0))
 
-    def solve(self, vector: Array, precondition: Callable[[Array], Array]) -> Array:
-        """The inverse Hessian times a vector, starting from a multiple of `precondition`."""
+    def solve(
+        self, vector: Array, precondition: Callable[[Array], Array], rescale: bool = True
+    ) -> Array:
+        """The inverse Hessian times a vector, starting from `precondition`, or if `rescale` from
+        the multiple of it that suits the newest pair."""
         amounts = matmul(self.inverse, matmul(self.moves, vector.ravel()))
-        newest = self.changes[(self.recorded - 1) % len(self.moves)]
-        pair = jnp.stack([vector.ravel() - matmul(amounts, self.changes), newest])
-        found, image = jax.vmap(precondition)(pair.reshape(2, *vector.shape)).reshape(2, -1)
-        found *= jnp.where(self.recorded > 0, 1 / (newest * image).sum(), 1)
-        amounts = matmul(amounts - matmul(self.changes, found), self.inverse)
-        return (found + matmul(amounts, self.moves)).reshape(vector.shape)
+        rest = vector.ravel() - matmul(amounts, self.changes)
+        if rescale:
+            newest = self.changes[(self.recorded - 1) % len(self.moves)]
+            pair = jnp.stack([rest, newest]).reshape(2, *vector.shape)
+            solution, image = jax.vmap(precondition)(pair).reshape(2, -1)
+            solution *= jnp.where(self.recorded > 0, 1 / (newest * image).sum(), 1)
+        else:
+            solution = precondition(rest.reshape(vector.shape)).ravel()
+        amounts = matmul(amounts - matmul(self.changes, solution), self.inverse)
+        return (solution + matmul(amounts, self.moves)).reshape(vector.shape)

@@ -9,14 +9,7 @@ from jaxmc._numerics.rounding import matmul
 from jaxmc.features._dense import Dense
 from jaxmc.features._joint import Joint
 from jaxmc.features._sharded import storage
-from jaxmc.hessians._dense import (
-    cholesky,
-    chunks_at_once,
-    curved_first,
-    factor_solve,
-    over_shards,
-    plus_identity,
-)
+from jaxmc.hessians._dense import chunks_at_once, curved_first
 from jaxmc.losses._base import Curvature
 from jaxmc.problems import FlatProblem
 
@@ -80,9 +73,3 @@ def data_hessian(problem: FlatProblem, curvature: Curvature, weights: Array) -> 
 
     zeros = jnp.zeros((width, width), problem.dtype)
     return jax.lax.fori_loop(0, -(-count // (size * group)), add, zeros)
-
-
-def solve_directly(problem: FlatProblem, curvature: Curvature, gain: Array, vector: Array) -> Array:
-    """Solves with the Hessian at w = gain·C·s by Cholesky's method."""
-    hessian = over_shards(data_hessian, problem, curvature, gain * problem.row_costs)
-    return factor_solve(cholesky(plus_identity(hessian)), vector)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmc import _inputs
+from jaxmc import _inputs, hessians
 from jaxmc._dispatch import generic
 from jaxmc._numerics.rounding import is_double
 from jaxmc._numerics.serial import when
@@ -168,7 +168,7 @@ def refit_rows(job: Job, method: Method) -> None:
     """Refits every pending row, until it meets the need or the solver gives up."""
     problem = job.problem
     width, classes = problem.features.width, problem.num_classes
-    matrix = (width * classes) ** 2 if _dense.can_store(problem) else width * min(width, 1024)
+    matrix = hessians.solving_entries(problem)
     lanes = count_lanes(problem, 16 * problem.num_rows * classes + 4 * matrix)
     size, threads = lanes, 1
     if on_cpu(problem) and isinstance(method, Relay | CoordinateAscent):

@@ -106,6 +106,14 @@ class Problem(abc.ABC):
     def start_from(self, params: Any, dual: Any) -> tuple[Any, Any]:
         """What this problem can use of another fit's parameters and dual."""
 
+    @abc.abstractmethod
+    def dual_at(self, params: Array) -> Array:
+        """For a smooth loss, the dual that attains the losses of these parameters."""
+
+    @abc.abstractmethod
+    def stationarity(self, params: Array) -> Array:
+        """For a smooth loss, the parameters of the gradient of P/lam."""
+
     def objective(self, losses: Array, penalty: ArrayLike) -> Array:
         """P, from each row's loss and R."""
         return jnp.mean(self.weights * losses) + self.lam * penalty

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmc import _inputs
-from jaxmc.hessians import _dense
+from jaxmc import _inputs, hessians
 from jaxmc.loo._lanes import batch_entries
 from jaxmc.problems import FlatProblem
 from jaxmc.selection._grid import Point
@@ -81,7 +80,7 @@ def _count_lanes(problem: FlatProblem, folds: int) -> int:
     while the operations of a single fit are too small to be efficient.
     """
     width, classes = problem.features.width, problem.num_classes
-    matrix = (width * classes) ** 2 if _dense.can_store(problem) else width * min(width, 1024)
+    matrix = hessians.solving_entries(problem)
     entries = 16 * (problem.num_rows + width) * classes + 4 * matrix
     fitting = max(batch_entries(problem, 2**21) // entries, 1)
     return int(-(-folds // -(-folds // fitting)))

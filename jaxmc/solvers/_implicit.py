@@ -1,7 +1,7 @@
 """Derivatives of a solution, by the implicit function theorem.
 
-A smooth problem's solution is the zero of the residual W/β(W) - V(a(W)), where a is the loss's
-maximiser. Without a kernel that is the gradient of P/lam, and its Jacobian J is the Hessian.
+A smooth problem's solution is the zero of its `stationarity`. Without a kernel, the Jacobian J of
+that is the Hessian.
 """
 
 import dataclasses
@@ -14,25 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc._dispatch import generic
+from jaxmc import hessians
 from jaxmc._inputs import is_traced
 from jaxmc._numerics.rounding import root
-from jaxmc.hessians._conjugate_gradients import hessian_times
-from jaxmc.hessians._quadratic import Quadratic
-from jaxmc.problems import FlatProblem
-from jaxmc.problems._objectives import primal_objective
+from jaxmc.problems import FlatProblem, Problem
 from jaxmc.solvers._base import Solution
-from jaxmc.solvers._newton import solve_system
-
-_MAX_RESTARTS = 20
 
 
-def with_derivatives(problem: Any, solution: Solution) -> Solution:
+def with_derivatives(problem: Problem, solution: Solution) -> Solution:
     """The solution of `stop_gradient(problem)`, as a function of `problem`."""
     return _attach(_obstacle(problem), jax.tree.map(jnp.copy, problem), solution)
 
 
-def _obstacle(problem: FlatProblem) -> str | None:
+def _obstacle(problem: Problem) -> str | None:
     if not problem.loss.smooth:
         return (
             f"{type(problem.loss).__name__} is not smooth, so its solution has kinks and no "
@@ -44,7 +38,7 @@ def _obstacle(problem: FlatProblem) -> str | None:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _attach(obstacle: str | None, problem: FlatProblem, solution: Solution) -> Solution:
+def _attach(obstacle: str | None, problem: Problem, solution: Solution) -> Solution:
     del obstacle, problem
     return solution
 
@@ -55,54 +49,37 @@ def _attach_jvp(obstacle: str | None, primals: Any, tangents: Any) -> tuple[Solu
         raise ValueError(f"solve cannot be differentiated: {obstacle}.")
     # Attaching again gives the higher derivatives.
     problem, solution = primals[0], _attach(obstacle, *primals)
-    params, dual, value = changes(problem, solution.params, tangents[0])
+    params, dual, value = _changes(problem, solution.params, tangents[0])
     fields = {"params": params, "dual": dual, "primal_value": value, "dual_value": value}
     return solution, dataclasses.replace(tangents[1], **fields)
 
 
-@generic
 @jax.jit
-def changes(
-    problem: FlatProblem, params: Array, tangent: FlatProblem
-) -> tuple[Array, Array, Array]:
+def _changes(problem: Problem, params: Array, tangent: Problem) -> tuple[Array, Array, Array]:
     """Those of the parameters, the dual and the objective."""
-    push = jax.jvp(lambda problem: _residual(problem, params), (problem,), (tangent,))[1]
+    push = jax.jvp(lambda problem: problem.stationarity(params), (problem,), (tangent,))[1]
     change = jax.lax.custom_linear_solve(
-        lambda change: jax.jvp(functools.partial(_residual, problem), (params,), (change,))[1],
+        lambda change: jax.jvp(problem.stationarity, (params,), (change,))[1],
         -push,
         *_inverses(*jax.lax.stop_gradient((problem, params))),
     )
 
-    def outputs(problem: FlatProblem, params: Array) -> tuple[Array, Array]:
-        scores = problem.features.scores(problem.features.lift(params))
-        return _dual(problem, scores), primal_objective(problem, params)
+    def outputs(problem: Problem, params: Array) -> tuple[Array, Array]:
+        return problem.dual_at(params), problem.primal_value(params)
 
     return change, *jax.jvp(outputs, (problem, params), (tangent, change))[1]
 
 
-def _dual(problem: FlatProblem, scores: Array) -> Array:
-    return problem.row_loss.maximizer(problem.violations(scores))
-
-
-def _residual(problem: FlatProblem, params: Array) -> Array:
-    features = problem.features
-    vector = features.lift(params)
-    return _balance(problem, params, features.inner(vector, vector), features.scores(vector))
-
-
-def _balance(problem: FlatProblem, params: Array, squares: Array, scores: Array) -> Array:
-    pull = problem.features.combine(problem.coefficients(_dual(problem, scores)))
-    return params / problem.regularizer.beta(root(squares)) - pull
-
-
-def _inverses(problem: FlatProblem, params: Array) -> tuple[Callable, Callable]:
+def _inverses(problem: Problem, params: Array) -> tuple[Callable, Callable]:
     """The solvers of J and of its transpose, as `custom_linear_solve` takes them."""
     features = problem.features
 
     def solve(_: Any, right: Array) -> Array:
-        return features.lower(_solve(problem, features.lift(params), features.lift(right)))
+        hessian = hessians.at(problem, features.lift(params))
+        solution = features.lower(hessian.solve_closely(features.lift(right)))
+        return jnp.where(problem.regularizer.modulus > 0, solution, jnp.nan)
 
-    if not features.implicit:
+    if not (isinstance(problem, FlatProblem) and features.implicit):
         return solve, solve
 
     # With a kernel J = I/β + N·K for a symmetric N. Conjugate gradients see only K times their
@@ -116,37 +93,11 @@ def _inverses(problem: FlatProblem, params: Array) -> tuple[Callable, Callable]:
 
     def couple(change: Array) -> Array:
         moves = 2 * (params * change).sum(0), change
-        return jax.jvp(functools.partial(_balance, problem, params), (squares, scores), moves)[1]
+        return jax.jvp(
+            functools.partial(problem.stationarity_from, params), (squares, scores), moves
+        )[1]
 
     return (
         lambda _, right: beta * (right - couple(gram_times(solve(None, right)))),
         lambda _, right: beta * right - gram_times(solve(None, couple(beta * right))),
     )
-
-
-def _solve(problem: FlatProblem, vector: Array, right: Array) -> Array:
-    """The Hessian's inverse times a vector; NaN if it cannot be found to a few digits."""
-    features, one = problem.features, jnp.ones((), problem.dtype)
-    violations = problem.violations(features.scores(vector))
-    curvature = problem.row_loss.curvature(problem.row_loss.maximizer(violations), violations, 1)
-    quadratic = Quadratic.exact(problem, vector)
-    eps = jnp.finfo(problem.dtype).eps
-    # The tolerances must not underflow, whatever the scale of the right side.
-    unit = jnp.maximum(abs(right).max(), jnp.finfo(problem.dtype).tiny / eps)
-    right /= unit
-
-    def size(residual: Array) -> Array:
-        return root((quadratic.beta * features.inner(residual, residual)).sum())
-
-    def restart(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        found, residual, count = state
-        found += solve_system(problem, quadratic, curvature, one, residual, one * eps**0.6)
-        return found, right - hessian_times(problem, quadratic, curvature, one, found), count + 1
-
-    found, residual, _ = jax.lax.while_loop(
-        lambda state: (size(state[1]) > eps**0.55 * size(right)) & (state[2] < _MAX_RESTARTS),
-        restart,
-        (jnp.zeros_like(right), right, jnp.int32(0)),
-    )
-    solved = (size(residual) <= eps**0.25 * size(right)) & (problem.regularizer.modulus > 0)
-    return jnp.where(solved, unit * found, jnp.nan)

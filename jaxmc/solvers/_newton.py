@@ -15,19 +15,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmc import hessians
 from jaxmc._numerics.rounding import root
 from jaxmc._numerics.serial import when
-from jaxmc.hessians import _dense, _lists
-from jaxmc.hessians._conjugate_gradients import mean_moments, solve_iteratively, uses_moments
+from jaxmc.hessians._preconditioners import mean_moments, uses_moments
 from jaxmc.hessians._quadratic import Quadratic
 from jaxmc.losses._base import Curvature
 from jaxmc.problems import FlatProblem
 from jaxmc.solvers._base import FlatSolver
 
 _GAIN_GROWTH = 3.0
-# Conjugate gradients beat factorising above these many parameters.
-_SMOOTH_DIRECT_SIZE = 128
-_HINGE_DIRECT_SIZE = 1280
 # The preconditioner's moments cost more than the rest of a step, and change slowly.
 _MOMENTS_LIFE = 3
 _MAX_SEARCH_STEPS = 40
@@ -71,7 +68,7 @@ class Newton(FlatSolver):
         violations = problem.violations(problem.features.scores(vector))
         if problem.loss.smooth:
             state = _State(vector, dual, violations, dual, jnp.ones((), problem.dtype))
-            if _is_direct(problem) or not uses_moments(problem):
+            if hessians.is_factorised(problem) or not uses_moments(problem):
                 return state
             moments = jnp.zeros((problem.features.width,) * 2, problem.dtype)
             return state._replace(moments=moments, steps=jnp.int32(0))
@@ -126,29 +123,8 @@ def _solve(
     left = root((quadratic.beta * inner(gradient, gradient)).sum())
     done = root(inner(quadratic.gradient, state.vector).sum())
     tol = jnp.clip(root(left / (left + done)), 1e-3, 0.2)
-    return solve_system(problem, quadratic, curvature, state.gain, gradient, tol, state.moments)
-
-
-def _is_direct(problem: FlatProblem) -> bool:
-    largest = _SMOOTH_DIRECT_SIZE if problem.loss.smooth else _HINGE_DIRECT_SIZE
-    return _dense.can_store(problem) and problem.features.width * problem.num_classes <= largest
-
-
-def solve_system(
-    problem: FlatProblem,
-    quadratic: Quadratic,
-    curvature: Curvature,
-    gain: Array,
-    vector: Array,
-    tol: Array,
-    moments: Array | None = None,
-) -> Array:
-    """Solves with the Hessian at w = gain·C·s: exactly if it is small, and otherwise to `tol`."""
-    if _lists.can_store(problem):
-        return _lists.solve_directly(problem, curvature, gain, vector)
-    if _is_direct(problem):
-        return _dense.solve_directly(problem, quadratic, curvature, gain, vector)
-    return solve_iteratively(problem, quadratic, curvature, gain, vector, tol, moments)
+    hessian = hessians.FlatHessian(problem, quadratic, curvature, state.gain, state.moments)
+    return hessian.solve(gradient, tol)
 
 
 def _line_search(

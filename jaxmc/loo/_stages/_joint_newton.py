@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmc._numerics.linalg import cholesky
 from jaxmc._numerics.rounding import gamma, matmul, norm
 from jaxmc.features._joint import Joint
-from jaxmc.hessians import _dense, _lists
+from jaxmc.hessians import _lists
 from jaxmc.loo._ball import Ball, ball_around, meets_need
 from jaxmc.loo._job import Job
 from jaxmc.loo._lanes import CHUNK, count_lanes, count_threads, in_chunks, in_lanes
@@ -70,7 +71,7 @@ def _make_metric(problem: FlatProblem, full: Certificate) -> _Metric:
     curvature = problem.loss.curvature(full.dual, violations, 1.0)
     identity = jnp.eye(width, dtype=dtype)
     hessian = identity + _lists.data_hessian(problem, curvature, costs)
-    factor = _dense.cholesky(hessian)
+    factor = cholesky(hessian)
     basis = jax.scipy.linalg.solve_triangular(factor, identity, lower=True).T
     squared = matmul(basis.T, basis)
     # Gershgorin's bound is the better one when most eigenvalues are alike.

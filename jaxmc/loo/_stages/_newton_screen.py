@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmc._numerics.linalg import cholesky, factor_solve
 from jaxmc._numerics.rounding import gamma, is_double, matmul, norm
 from jaxmc.features._dense import triangle_index
 from jaxmc.hessians import _dense
@@ -63,7 +64,7 @@ def make_metric(problem: FlatProblem, full: Certificate) -> Metric:
     curvature = problem.loss.curvature(full.dual, violations, 1.0)
     identity = jnp.eye(width * classes, dtype=dtype)
     hessian = identity + _dense.data_hessian(problem, curvature, costs)
-    inverse = _dense.factor_solve(_dense.cholesky(hessian), identity)
+    inverse = factor_solve(cholesky(hessian), identity)
 
     dual_error = problem.loss.maximizer_error(violations, full.dual, violation_error)
     row_error = 16 * dual_error * scale_of(problem)

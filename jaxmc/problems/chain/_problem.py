@@ -7,6 +7,7 @@ is the number of its wrong labels. A row of `Problem` is a whole sequence.
 import dataclasses
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -115,6 +116,12 @@ class ChainProblem(Problem):
                 f"this problem needs {self.params_shape}"
             )
         return params, dual if dual.shape == self.dual_shape else np.zeros(self.dual_shape)
+
+    def dual_at(self, params: Array) -> Array:
+        return params
+
+    def stationarity(self, params: Array) -> Array:
+        return jax.grad(self.primal_value)(params) / self.lam
 
     def widen(self, bound: Array) -> Array:
         """Allows for the rounding of the tokens' norms, a sum over a sequence, and a few more."""

@@ -103,6 +103,21 @@ class FlatProblem(Problem):
             )
         return params, dual
 
+    def dual_at(self, params: Array) -> Array:
+        scores = self.features.scores(self.features.lift(params))
+        return self.row_loss.maximizer(self.violations(scores))
+
+    def stationarity(self, params: Array) -> Array:
+        vector = self.features.lift(params)
+        squares, scores = self.features.inner(vector, vector), self.features.scores(vector)
+        return self.stationarity_from(params, squares, scores)
+
+    def stationarity_from(self, params: Array, squares: Array, scores: Array) -> Array:
+        """W/β - V(a), with the squared lengths of the blocks and the scores taken as given."""
+        dual = self.row_loss.maximizer(self.violations(scores))
+        pull = self.features.combine(self.coefficients(dual))
+        return params / self.regularizer.beta(root(squares)) - pull
+
     def take(self, rows: Array) -> Self:
         """The problem of some rows alone, at the same C."""
         return dataclasses.replace(

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmc._numerics.linalg import cholesky, factor_solve
 from jaxmc._numerics.rounding import matmul
-from jaxmc.hessians._dense import cholesky, factor_solve
 from jaxmc.solvers._base import select
 
 _MEMORY = 8

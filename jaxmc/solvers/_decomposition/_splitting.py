@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxmc._numerics.linalg import cholesky
 from jaxmc._numerics.rounding import matmul, norm
-from jaxmc.hessians._dense import cholesky
 from jaxmc.losses._base import is_label, less_mean
 from jaxmc.problems import FlatProblem
 from jaxmc.solvers._ascent import own_curvatures
