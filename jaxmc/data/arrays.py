@@ -1,4 +1,4 @@
-"""NumPy's .npz archives, and .npy files of features alone. Pickles are never loaded."""
+"""NumPy's .npz archives, and .npy files of features or labels alone. Pickles are never loaded."""
 
 import dataclasses
 import io
@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 
 from jaxmc._inputs import as_compressed, require, require_memory
-from jaxmc.data import cells
+from jaxmc.data import labels
 from jaxmc.data.dataset import Dataset
 from jaxmc.data.options import Expected, ReadOptions, is_required
 from jaxmc.data.text import DAMAGE, quote
@@ -18,10 +18,12 @@ from jaxmc.data.text import DAMAGE, quote
 NPY = b"\x93NUMPY"
 # The arrays that a role takes when the config names none.
 _USUAL = {
-    "label": ("y", "Y", "labels", "label", "target", "arr_1"),
+    "label": ("y", "Y", "labels", "label", "target", "arr_1", "class", "targets"),
     "id": ("id", "ids"),
     "fold": ("fold",),
 }
+# A header may promise any size.
+_DAMAGE = (*DAMAGE, tokenize.TokenError, MemoryError)
 _SPARSE = ("data", "indices", "indptr", "shape")
 
 
@@ -32,16 +34,23 @@ class _Archive:
         self.path, self.raw = path, raw
         try:
             loaded = np.load(io.BytesIO(raw), allow_pickle=False)
-        except (*DAMAGE, tokenize.TokenError) as error:
-            self.refuse(f"the archive is cut off or damaged ({error})")
-        self.arrays = {"X": loaded} if isinstance(loaded, np.ndarray) else loaded
+        except _DAMAGE as error:
+            self._diagnose("the array", error, raw)
+        self.arrays: Any = {"X": loaded} if isinstance(loaded, np.ndarray) else loaded
         self.unused = list(self.arrays)
-        if not isinstance(loaded, np.ndarray):
-            members = loaded.zip.infolist()
-            if not all(member.filename.endswith(".npy") for member in members):
-                self.refuse("it is a workbook or a zip of several files; save one table as CSV")
-            size = sum(member.file_size for member in members) // 8
-            require_memory(f"{path}: arrays", (size,), 2, "use fewer rows or features.")
+        is_zip = not isinstance(loaded, np.ndarray)
+        if is_zip and not all(name.endswith(".npy") for name in loaded.zip.namelist()):
+            self.refuse("it is a zip of several files; save one table as CSV, .xlsx or Parquet")
+
+    def _diagnose(self, what: str, error: Exception, start: bytes) -> NoReturn:
+        if "allow_pickle" not in str(error):
+            self.refuse(f"{what} is cut off or damaged ({error})")
+        if b"scipy.sparse" in start[:1024]:
+            self.refuse(
+                f"{what} is a sparse matrix, which NumPy saves as a pickle; save it with "
+                "scipy.sparse.save_npz, and name a file of its labels in data.train_labels"
+            )
+        self.refuse(f"{what} holds Python objects; save it with .astype(str) or .astype(float)")
 
     def refuse(self, cause: str) -> NoReturn:
         raise ValueError(f"{self.path}: {cause}.") from None
@@ -53,14 +62,15 @@ class _Archive:
         self.unused = [other for other in self.unused if other != name]
         try:
             return self.arrays[name]
-        except (*DAMAGE, tokenize.TokenError) as error:
+        except _DAMAGE as error:
+            start = b""
             if "allow_pickle" in str(error):
-                self.refuse(f"{quote(name)} holds Python objects; save it with .astype(str)")
-            self.refuse(f"{quote(name)} is cut off or damaged ({error})")
+                start = self.arrays.zip.open(f"{name}.npy").read(1024)
+            self._diagnose(quote(name), error, start)
 
 
 def parse_arrays(
-    path: Path, raw: bytes, options: ReadOptions, expected: Expected | None = None
+    path: Path, raw: bytes, options: ReadOptions, expected: Expected | None, needs_labels: bool
 ) -> Dataset:
     """The rows of an archive, or its sequences if it has `offsets`.
 
@@ -74,25 +84,50 @@ def parse_arrays(
     for role, usual in _USUAL.items():
         present = [name for name in usual if name in archive.unused and name not in names.values()]
         names = {role: present[0]} | names if present else names
-    if "label" not in names and is_required("label", expected):
-        archive.lacks(f"'y' of labels, and {options.key('label')} names no other")
-    columns, notes = {}, []
+    if "label" not in names and needs_labels:
+        key = "data.train_labels" if expected is None else "data.test_labels or validation_labels"
+        archive.lacks(f"'y' of labels; name another in {options.key('label')}, or a file in {key}")
+    data = _without_gaps(Dataset(x, None, form="npz"), options)
     for role, name in names.items():
         if name in archive.arrays:
-            columns[role] = _column(archive, role, name, x.shape[0], lengths)
+            values = _column(archive, role, name, x.shape[0], lengths)
+            data = _with_column(data, role, values, f"{path}: {quote(name)}", options, expected)
         elif is_required(role, expected):
             archive.lacks(f"{quote(name)} for {options.key(role)}")
         else:
-            notes.append(f"there is no array {quote(name)} for {options.key(role)}")
-    labels = columns.pop("label").tolist() if "label" in columns else None
-    feature_names = _feature_names(archive, x.shape[1])
+            data = data.with_note(f"there is no array {quote(name)} for {options.key(role)}")
+    data = dataclasses.replace(data, feature_names=_feature_names(archive, x.shape[1]))
     if archive.unused:
-        notes.append(f"the array(s) {', '.join(map(quote, archive.unused))} are not used")
-    data = Dataset(x, labels, feature_names=feature_names, columns=columns, notes=tuple(notes))
+        data = data.with_note(f"the array(s) {', '.join(map(quote, archive.unused))} are not used")
     if lengths is None:
         return data
     data = data.with_columns(row=np.repeat(np.arange(len(lengths)), lengths))
     return dataclasses.replace(data, kind="sequences")
+
+
+def label_texts(path: Path, raw: bytes) -> list[str]:
+    """The labels in a file that holds nothing else."""
+    archive = _Archive(path, raw)
+    names = [name for name in _USUAL["label"] if name in archive.unused] or archive.unused
+    if len(names) != 1:
+        archive.lacks("'y' of labels")
+    values = archive.take(names[0])
+    if values.shape[1:] not in ((), (1,)) or not values.ndim or values.dtype.kind not in "biufSU":
+        archive.refuse(
+            f"it must have a number or a text for each row, but is {values.dtype} of shape "
+            f"{values.shape}; for one-hot rows, save their .argmax(axis=1)"
+        )
+    return _texts(values.ravel())
+
+
+def _without_gaps(data: Dataset, options: ReadOptions) -> Dataset:
+    """Applies `data.missing` to the NaN among dense features."""
+    if scipy.sparse.issparse(data.x) or not (absent := np.isnan(data.x)).any():
+        return data
+    if options.missing == "drop":
+        return data.with_columns(incomplete=absent.any(axis=1))
+    data.x[absent] = options.missing
+    return data.with_note(f"{absent.sum():,} missing value(s) are filled in")
 
 
 def _features(archive: _Archive, options: ReadOptions) -> Any:
@@ -108,8 +143,9 @@ def _features(archive: _Archive, options: ReadOptions) -> Any:
     name, x = quote(names[0]), archive.take(names[0])
     if x.ndim != 2 or x.dtype.kind not in "biuf" or 0 in x.shape:
         archive.refuse(f"{name} must be (rows, features) numbers, not {x.dtype} of shape {x.shape}")
-    require_memory(f"{archive.path}: {name}", x.shape, 2, "use fewer rows or features.")
-    require(np.isfinite(x), f"{archive.path}: {name}", "finite", x)
+    require_memory(f"{archive.path}: {name}", x.shape, 3, "use fewer rows or features.")
+    good = np.isfinite(x) if options.missing is None else ~np.isinf(x)
+    require(good, f"{archive.path}: {name}", "finite", x)
     return np.ascontiguousarray(x, np.float64)
 
 
@@ -156,16 +192,29 @@ def _column(
             f"{place} must have a number or a text for each of the {size} rows of features, but "
             f"is {values.dtype} of shape {values.shape}."
         )
+    return values
+
+
+def _with_column(
+    data: Dataset,
+    role: str,
+    values: np.ndarray,
+    place: str,
+    options: ReadOptions,
+    expected: Expected | None,
+) -> Dataset:
     if role in ("weight", "cost"):
         good = values.dtype.kind in "biuf" and np.isfinite(values) & (values >= 0)
-        require(np.broadcast_to(good, size), place, "finite and non-negative", values)
-        return values.astype(np.float64)
-    texts = _texts(values)
+        require(np.broadcast_to(good, len(values)), place, "finite and non-negative", values)
+        return data.with_columns(**{role: values.astype(np.float64)})
     if role in ("id", "group", "sequence"):
-        return np.array(texts, object)
-    labels = cells.parse_labels(texts)
-    require([label is not None for label in labels], place, "complete", np.array(texts))
-    return np.array(labels, object)
+        return data.with_columns(**{role: np.array(_texts(values), object)})
+    spellings = labels.Spellings(_texts(values))
+    if role == "label":
+        return labels.with_labels(data, spellings, options, expected, lambda n: f"{place}, row {n}")
+    parsed, notes = labels.parse_labels(spellings, options, place=f"the array of {role}s")
+    require(~labels.absent(parsed), place, "complete", values)
+    return data.with_columns(**{role: parsed}).with_note(*notes)
 
 
 def _texts(values: np.ndarray) -> list[str]:

@@ -12,8 +12,13 @@ import numpy as np
 
 from jaxmc.models._model import Label
 
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+# No digit can match in two ways, so a long cell takes linear time.
+NUMBER = r"[+-]?(\d++\.?\d*+|\.\d++)([eE][+-]?\d++)?"
+_NUMBER = re.compile(NUMBER, re.ASCII)
+# A note starts with this where the result may be wrong unless the user acts.
+WARNING = "warning: "
 
+Format = Literal["built in", "LIBSVM", "npz", "CSV", "Excel", "Parquet"]
 Kind = Literal["rows", "lists", "sequences"]
 
 
@@ -36,6 +41,8 @@ class Dataset:
         header: the name of each column of a table.
         label_name: that of the labels' column or array.
         notes: what the reader decided or left out, for the log.
+        form: the file's format.
+        examples_in_file: their number, if the reader left some out.
     """
 
     x: Any
@@ -47,10 +54,12 @@ class Dataset:
     header: tuple[str, ...] = ()
     label_name: str | None = None
     notes: tuple[str, ...] = ()
+    form: Format = "built in"
+    examples_in_file: int | None = None
 
     def positions(self, name: Literal["row", "line"]) -> np.ndarray:
         """The column "row" or "line", which counts from 0 unless it is stored."""
-        return self.columns.get(name, np.arange(self.x.shape[0]))
+        return self.columns[name] if name in self.columns else np.arange(self.x.shape[0])
 
     @functools.cached_property
     def offsets(self) -> np.ndarray:
@@ -79,9 +88,10 @@ class Dataset:
     def take(self, lines: np.ndarray) -> Self:
         """The lines at these indices, which remember their positions in the file."""
         columns = self.columns | {"row": self.positions("row"), "line": self.positions("line")}
+        is_whole = np.array_equal(lines, np.arange(self.x.shape[0]))
         return dataclasses.replace(
             self,
-            x=self.x[lines],
+            x=self.x if is_whole else self.x[lines],
             labels=None if self.labels is None else [self.labels[line] for line in lines],
             columns={role: column[lines] for role, column in columns.items()},
         )
@@ -89,8 +99,8 @@ class Dataset:
     def with_columns(self, **columns: np.ndarray) -> Self:
         return dataclasses.replace(self, columns=self.columns | columns)
 
-    def with_note(self, note: str) -> Self:
-        return dataclasses.replace(self, notes=(*self.notes, note))
+    def with_note(self, *notes: str) -> Self:
+        return dataclasses.replace(self, notes=(*self.notes, *notes))
 
 
 def parse_label(text: str) -> Label:
@@ -102,8 +112,9 @@ def parse_label(text: str) -> Label:
     spelling = text.replace("\N{MINUS SIGN}", "-")
     if not _NUMBER.fullmatch(spelling) or not math.isfinite(number := float(spelling)):
         return text
-    # Through Decimal, integers above 2⁵³ stay distinct.
-    return int(decimal.Decimal(spelling)) if number.is_integer() else number
+    if abs(number) >= 2**53:  # Through Decimal, such integers stay distinct.
+        return int(decimal.Decimal(spelling))
+    return int(number) if number.is_integer() else number
 
 
 def find_classes(labels: Iterable[Label]) -> tuple[Label, ...]:

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Annotated, Literal
 
+import numpy as np
+
 from jaxmc.models._model import Label
 
 Column = int | str
@@ -43,6 +45,13 @@ class ReadOptions:
         for one, other in [("group", "sequence"), ("label", "chosen"), ("cost", "best_grade")]:
             if getattr(self, one) is not None and getattr(self, other) is not None:
                 raise ValueError(f"data.{one} and data.{other} are both set; keep one.")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(
+                f"data.encoding = {self.encoding!r} is no encoding that Python knows, such as "
+                '"cp1251" or "shift_jis".'
+            ) from None
         for key in ("chosen", "alternative", "cost"):
             if getattr(self, key) is not None and self.group is None:
                 raise ValueError(
@@ -53,10 +62,10 @@ class ReadOptions:
     def roles(self) -> dict[str, Column]:
         """The columns that are not features, by key. `chosen` is the label of a candidate."""
         keys = ("label", "id", "weight", "fold", "group", "alternative", "cost", "sequence")
-        found = {key: getattr(self, key) for key in keys}
+        named = {key: getattr(self, key) for key in keys}
         if self.chosen is not None:
-            found["label"] = self.chosen
-        return {key: column for key, column in found.items() if column is not None}
+            named["label"] = self.chosen
+        return {key: column for key, column in named.items() if column is not None}
 
     def key(self, role: str) -> str:
         """The key that sets a role, for messages."""
@@ -75,7 +84,8 @@ class Expected:
         header: the name of each column of the training table.
         label: the name of its label's column or array.
         classes: a model's labels, by which an unnamed column of labels is recognised.
-        needs_labels: false for rows that are only to be predicted.
+        needs_labels: false for rows that are only to be predicted, or whose labels are elsewhere.
+        means: of the features in training, if they are known.
     """
 
     width: int
@@ -85,6 +95,7 @@ class Expected:
     label: str | None = None
     classes: tuple[Label, ...] = ()
     needs_labels: bool = True
+    means: np.ndarray | None = None
 
 
 def is_required(role: str, expected: Expected | None) -> bool:

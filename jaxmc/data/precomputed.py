@@ -12,7 +12,8 @@ import numpy as np
 
 from jaxmc.data import libsvm
 from jaxmc.data.dataset import Dataset, parse_label
-from jaxmc.data.text import quote, read_text
+from jaxmc.data.options import Expected, ReadOptions
+from jaxmc.data.text import quote, read_bytes, to_utf8
 
 _SERIAL = re.compile(r"(?<!\S)0:(\S*)")
 _LAYOUT = "with a precomputed kernel, a line is label 0:serial 1:K(x,x_1) ... L:K(x,x_L)"
@@ -26,13 +27,13 @@ class Columns:
     width: int
 
 
-def read_training(path: Path) -> tuple[Dataset, Columns]:
+def read_training(path: Path, options: ReadOptions) -> tuple[Dataset, Columns]:
     """The (n, n) Gram matrix in the order of the file's lines, and where its columns came from.
 
     Raises:
         ValueError: naming the file, the line and the cause.
     """
-    data, serials = _read(path, needs_labels=True)
+    data, serials = _read(path, options, None)
     width, indices = data.x.shape[1], []
     for line, text in serials:
         serial = parse_label(text)
@@ -44,9 +45,9 @@ def read_training(path: Path) -> tuple[Dataset, Columns]:
     return select(data, columns), columns
 
 
-def read_test(path: Path, columns: Columns, needs_labels: bool = True) -> Dataset:
+def read_test(path: Path, columns: Columns, options: ReadOptions, expected: Expected) -> Dataset:
     """The (m, n) values of the kernel against the training rows, in their order."""
-    data, _ = _read(path, needs_labels)
+    data, _ = _read(path, options, expected)
     if data.x.shape[1] != columns.width:
         raise ValueError(
             f"{path}: its lines have {data.x.shape[1]} kernel values, and those of the training "
@@ -60,18 +61,24 @@ def select(data: Dataset, columns: Columns) -> Dataset:
     return dataclasses.replace(data, x=data.x[:, columns.indices])
 
 
-def _read(path: Path, needs_labels: bool) -> tuple[Dataset, list[tuple[libsvm.Line, str]]]:
+def _read(
+    path: Path, options: ReadOptions, expected: Expected | None
+) -> tuple[Dataset, list[tuple[libsvm.Line, str]]]:
     """The values from index 1 on, and each line with its text at index 0."""
-    serials = []
-    for line in libsvm.split_lines(path, read_text(path), needs_labels):
-        found = _SERIAL.findall(line.pairs)
-        if len(found) != 1:
-            cause = f"index 0 is {'repeated' if found else 'missing'}"
+    if options.index_base == 0 or options.missing is not None:
+        key = "data.index_base = 0" if options.index_base == 0 else "data.missing"
+        raise ValueError(f"{key} cannot be used for {path}: {_LAYOUT}.")
+    content, notes = to_utf8(path, read_bytes(path), options.encoding)
+    serials, needs_labels = [], expected is None or expected.needs_labels
+    for line in libsvm.split_lines(path, content.decode(), needs_labels):
+        texts = _SERIAL.findall(line.pairs)
+        if len(texts) != 1:
+            cause = f"index 0 is {'repeated' if texts else 'missing'}"
             libsvm.refuse(path, line, f"{cause}; {_LAYOUT}")
-        serials.append((line._replace(pairs=_SERIAL.sub("", line.pairs).strip()), found[0]))
-    data = libsvm.parse_lines(path, [line for line, _ in serials])
+        serials.append((line._replace(pairs=_SERIAL.sub("", line.pairs).strip()), texts[0]))
+    data = libsvm.parse_lines(path, [line for line, _ in serials], options, expected)
     counts, width = np.diff(data.x.indptr), data.x.shape[1]
     if (short := np.flatnonzero(counts < max(width, 1))).size:
         cause = f"it has {counts[short[0]]} of {max(width, 1)} kernel values"
         libsvm.refuse(path, serials[short[0]][0], f"{cause}; each must be written, even a zero")
-    return data, serials
+    return data.with_note(*notes), serials

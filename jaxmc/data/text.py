@@ -1,35 +1,20 @@
-"""Reading text files as people save them."""
+"""From a file to its bytes, from bytes to text, and text for comparisons and messages."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
 import re
+import unicodedata
 import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from jaxmc._inputs import require_memory
+from jaxmc._numerics.devices import host_bytes
 
 ZIP = b"PK\x03\x04"
-
-
-def _unzip(raw: bytes) -> bytes:
-    """The one file in a zip archive. An .npz or a workbook stays as it is."""
-    with zipfile.ZipFile(io.BytesIO(raw)) as archive:
-        names = [name for name in archive.namelist() if not re.search("^__MACOSX/|/$", name)]
-        is_one = len(names) == 1 and not names[0].endswith(".npy")
-        return archive.read(names[0]) if is_one else raw
-
-
-_DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {
-    rb"\x1f\x8b": gzip.decompress,
-    rb"BZh\d(1AY|\x17rE)": bz2.decompress,
-    rb"\xfd7zXZ\x00": lzma.decompress,
-    ZIP: _unzip,
-}
 # What reading a damaged or encrypted archive can raise.
 DAMAGE = (
     EOFError,
@@ -40,11 +25,15 @@ DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
 )
-
-
-def read_text(path: Path) -> str:
-    """The text of a file, compressed or not."""
-    return decode(path, read_bytes(path))
+_DECOMPRESSORS: dict[bytes, Callable[[io.BytesIO], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d(1AY|\x17rE)": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
+# Reading takes up to this many times a file's content.
+_COPIES = 5
+# Once this much has come from a hundredth of it, the rest is taken to expand alike.
+_SAMPLE_BYTES = 2**27
 
 
 def read_bytes(path: Path) -> bytes:
@@ -53,54 +42,118 @@ def read_bytes(path: Path) -> bytes:
     Raises:
         ValueError: if the file is missing, unreadable, cut off or too large.
     """
+    limit = host_bytes() / _COPIES
     try:
-        _require_room(path, path.stat().st_size)
-        raw = path.read_bytes()
+        is_small = path.stat().st_size <= limit
+        raw = path.read_bytes() if is_small else None
     except OSError as error:
         raise ValueError(f"{path}: cannot be read ({error.strerror}).") from None
-    for magic, decompress in _DECOMPRESSORS.items():
-        if re.match(magic, raw):
-            try:
-                raw = decompress(raw)
-            except DAMAGE as error:
-                raise ValueError(f"{path}: the archive is cut off or damaged ({error}).") from None
-    _require_room(path, len(raw))
+    try:
+        for magic, decompressor in _DECOMPRESSORS.items():
+            if raw and re.match(magic, raw):
+                raw = _expand(io.BytesIO(raw), len(raw), decompressor, limit)
+        if raw and raw.startswith(ZIP):
+            raw = _unzip(raw, limit)
+    except DAMAGE as error:
+        raise ValueError(f"{path}: the archive is cut off or damaged ({error}).") from None
+    if raw is None:
+        raise ValueError(
+            f"{path}: uncompressed, it is over the limit of {limit / 1e9:.4g} GB, which is "
+            f"1/{_COPIES} of the memory; use fewer rows or features."
+        )
     return raw
 
 
-def _require_room(path: Path, size: int) -> None:
-    """Reading holds the bytes, the text, its lines and their numbers."""
-    require_memory(f"{path}: its content", (size // 8,), 5, "use fewer rows or features.")
+def _expand(
+    source: io.BytesIO, size: int, decompressor: Callable[[io.BytesIO], Any], limit: float
+) -> bytes | None:
+    """None as soon as the content shows itself to be over the limit."""
+    content = io.BytesIO()
+    with decompressor(source) as stream:
+        while content.write(stream.read(2**22)):
+            ratio = content.tell() / source.tell()
+            is_telling = content.tell() > _SAMPLE_BYTES and ratio > 100
+            if (ratio * size if is_telling else content.tell()) > limit:
+                return None
+    return content.getvalue()
 
 
-def decode(path: Path, raw: bytes) -> str:
-    """The text of the content of `path`, with "\\n" for every line ending.
+def _unzip(raw: bytes, limit: float) -> bytes | None:
+    """The one file in a zip archive, or None over the limit. An .npz or a workbook stays whole."""
+    with zipfile.ZipFile(io.BytesIO(raw)) as archive:
+        members = [m for m in archive.infolist() if not re.search("^__MACOSX/|/$", m.filename)]
+        if sum(member.file_size for member in members) > limit:
+            return None
+        if len(members) != 1 or members[0].filename.endswith(".npy"):
+            return raw
+        with archive.open(members[0]) as member:
+            content = member.read(members[0].file_size)
+    return _unzip(content, limit) if content.startswith(ZIP) else content
 
-    The encoding is UTF-16 after its byte-order mark, otherwise UTF-8, and Windows-1252 if it is
-    not valid UTF-8.
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """The text of a file, compressed or not."""
+    return to_utf8(path, read_bytes(path), encoding)[0].decode()
+
+
+def to_utf8(path: Path, raw: bytes, encoding: str | None = None) -> tuple[bytes, list[str]]:
+    """The text in `raw` with "\\n" for every line ending, and a note if its encoding was guessed.
+
+    It stays UTF-8 since one Chinese letter would double the size of a `str`.
 
     Raises:
-        ValueError: if it is not text.
+        ValueError: if it is not text in the `encoding`, or in one that can be recognised.
     """
-    text = _decode(raw)
-    if text is None or "\0" in text:
-        raise ValueError(f"{path}: not a text file in UTF-8, or in UTF-16 with a byte-order mark.")
+    from bs4 import UnicodeDammit  # `import jaxmc` loads this file, and must not load bs4.
+
+    notes = []
+    if encoding is None:
+        # Any bytes are Latin-1, so to end there means that nothing fits.
+        guess = UnicodeDammit(raw or b"\n", user_encodings=["utf-8", "cp1252", "latin-1"])
+        text, name = guess.unicode_markup or "", guess.original_encoding
+        del guess
+        if name != "utf-8":
+            notes.append(f"the text is not UTF-8, and is read as {name} (data.encoding)")
+    else:
+        try:
+            text, name = raw.decode(encoding), encoding
+        except UnicodeError as error:
+            raise ValueError(f'{path}: not in data.encoding = "{encoding}" ({error}).') from None
+    if (at := text.find("\0")) >= 0:
+        line = text.count("\n", 0, at) + 1
+        raise ValueError(
+            f"{path}: line {line} has a NUL byte, so it is damaged or not a text file. For UTF-16 "
+            'without a byte-order mark, set data.encoding = "utf-16-le".'
+        )
+    if encoding is None and name == "latin-1":
+        raise ValueError(
+            f"{path}: the text is not UTF-8, UTF-16 or Windows-1252; name its encoding, as in "
+            'data.encoding = "shift_jis", or save it as UTF-8.'
+        )
+    content = raw if name == "utf-8" else text.encode(errors="replace")
+    del text
     # Files joined end to end have byte-order marks inside; DOS tools end a file with Ctrl-Z.
-    text = text.replace("\ufeff", "").removesuffix("\x1a")
-    return re.sub(r"\r\r?\n|\r", "\n", text) if "\r" in text else text
+    content = content.replace("\ufeff".encode(), b"").removesuffix(b"\x1a")
+    for ending in (b"\r\r\n", b"\r\n", b"\r") if b"\r" in content else ():
+        content = content.replace(ending, b"\n")
+    return content, notes
+
+
+def clean(cell: str) -> str:
+    """Text without the differences that cannot be seen."""
+    return unicodedata.normalize("NFC", cell).replace("\xa0", " ").strip()
+
+
+def simplify(name: str) -> str:
+    """What two spellings of one name have in common.
+
+    >>> simplify(" Sepal_Length") == simplify("sepal.length")
+    True
+    """
+    return re.sub(r"[\s_.-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def quote(token: object) -> str:
     """A piece of a file for a message, shortened if it is long."""
     is_long = isinstance(token, str) and len(token) > 40
     return repr(str(token)[:37] + "..." if is_long else token)
-
-
-def _decode(raw: bytes) -> str | None:
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ["utf-16"] if is_utf16 else ["utf-8", "cp1252"]:
-        try:
-            return raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    return None

@@ -1,4 +1,5 @@
 import gzip
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -70,8 +71,9 @@ def test_offsets_make_sequences(path):
         ({"X": X[:, 0], "y": Y}, r"\(rows, features\)"),
         ({"X": np.where(X == 4, np.nan, X), "y": Y}, "finite, but row 2, column 1"),
         ({"X": X, "y": Y[:2]}, "each of the 3 rows"),
-        ({"X": X, "y": [1, np.nan, 2]}, "row 1 has nan"),
+        ({"X": X, "y": [1, np.nan, 2]}, "row 1: the label is missing"),
         ({"X": X, "y": Y.astype(object)}, "Python objects"),
+        ({"X": scipy.sparse.csr_matrix(X), "y": Y}, "a sparse matrix.*save_npz.*data.train_labels"),
         ({"X": X, "y": Y, "offsets": [0, 2]}, "from 0 to 3"),
         ({"X": X, "y": Y, "offsets": [0, 2, 2, 3]}, "sequence 1 is empty"),
         ({"X": X, "y": Y, "offsets": [0, 2, 3], "fold": [0, 1, 1]}, "sequence 0 differ"),
@@ -91,3 +93,54 @@ def test_a_cut_off_archive_is_refused(path):
         path.write_bytes(whole[:size])
         with pytest.raises(ValueError, match="cut off"):
             read_file(path)
+
+
+def test_missing_applies_to_features_and_labels(path):
+    np.savez(path, X=np.where(X == 4, np.nan, X), y=["NA", "b", "c"])
+    assert read_file(path, ReadOptions(missing="drop")).labels == ["b"]
+    assert read_file(path, ReadOptions(missing=9.0)).x[2].tolist() == [3, 9]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        np.array(["New York", "Rome", "Rome"]),
+        np.array([["New York"], ["Rome"], ["Rome"]]),
+        "New York\nRome\nRome\n",
+        "city\nNew York\nRome\nRome\n",
+        ",0\n0,New York\n1,Rome\n2,Rome\n",
+        "label;id\nNew York;a\nRome;b\nRome;c\n",
+    ],
+    ids=range(6),
+)
+@pytest.mark.parametrize("features", ["x.npy", "x.npz", "x.csv", "x.svm"])
+def test_labels_come_from_a_file_of_their_own(tmp_path, monkeypatch, features, content):
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", X)
+    scipy.sparse.save_npz("x.npz", scipy.sparse.csr_array(X))
+    np.savetxt("x.csv", X, "%d", ",")
+    Path("x.svm").write_text("1:1\n2:2\n1:3 2:4\n")
+    with Path("labels").open("wb") as file:
+        file.write(content.encode()) if isinstance(content, str) else np.save(file, content)
+    for expected in [None, Expected(2)]:
+        data = read_file(Path(features), None, expected, Path("labels"))
+        assert (data.x @ np.eye(2)).tolist() == X.tolist()
+        assert data.labels == ["New York", "Rome", "Rome"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("1\n2\n", "2 labels for 3 rows"),
+        ("label\n1\n2\n", "2 labels for 3 rows"),
+        ("0\n1\n2\n1\n", "4 labels for 3 rows.*data.header"),
+        ("1\nNA\n2\n", "row 1: the label is missing"),
+        ("0,0,1\n0,1,0\n1,0,0\n", "3 columns"),
+        ("id,y\nb,1\na,2\nc,1\n", "another order"),
+    ],
+)
+def test_labels_that_do_not_match_the_rows_are_refused(path, content, message):
+    np.savez(path, X=X, id=["a", "b", "c"])
+    (labels := path.with_name("y.txt")).write_text(content)
+    with pytest.raises(ValueError, match=rf"y\.txt.*{message}"):
+        read_file(path, label_file=labels)

@@ -9,6 +9,7 @@ from sklearn.datasets import dump_svmlight_file, load_svmlight_file
 
 from jaxmc.data.dataset import class_indices, find_classes
 from jaxmc.data.libsvm import align, parse_text
+from jaxmc.data.options import Expected
 from jaxmc.data.text import read_text
 
 CLEAN = "3 1:0.5 3:-2\n7 2:1e-3\n100\n3 1:4 2:5 3:6\n"
@@ -108,6 +109,10 @@ def test_accented_labels(read, encoding):
         ("1 1:0,5", "decimals with a point"),
         ("1 1:2:3 4", "not a number"),
         ("1 1:1 qid:4", "directly after the label"),
+        ("1 sid:4 1:1", "'sid:4' is SVMlight's slack id"),
+        ("1 weight:4 1:1", "'weight:4' is unknown"),
+        ("1 cost:-1 1:1", "cost: is the row's weight"),
+        ("1 cost:1 cost:2 1:1", "one number"),
         ("1:1 2:1", "not with a label"),
         ("nan 1:1", "label is missing"),
         ("Results", "start a comment with #"),
@@ -146,3 +151,33 @@ def test_bad_file_is_refused(read, content, cause):
 def test_a_test_file_takes_the_columns_of_training(read, test, base, row, dropped):
     aligned, count = align(read(test), base, width=3)
     assert (aligned.x.toarray().tolist(), count) == ([row], dropped)
+
+
+@pytest.mark.parametrize(
+    ("content", "base", "means", "row", "warns"),
+    [
+        ("1 1:5 2:6", 0, None, [0, 5, 6], False),
+        ("1 1:5 2:6", 1, [0, 5, 6], [5, 6, 0], False),
+        ("1 0:5 1:6", None, None, [5, 6, 0], False),
+        ("1 1:5 3:6", None, None, [5, 0, 6], False),
+        ("1 1:5 2:6", None, [4, 7, 0], [5, 6, 0], True),
+        ("1 1:5 2:6", None, None, [5, 6, 0], True),
+    ],
+)
+def test_the_base_of_a_file_whose_model_has_none(read_as, content, base, means, row, warns):
+    data = read_as(content, Expected(3, means=means and np.array(means)), index_base=base)
+    assert data.x.toarray().tolist() == [row]
+    assert any(n.startswith("warning") and "data.index_base" in n for n in data.notes) == warns
+
+
+def test_a_base_that_the_file_or_training_contradicts_is_refused(read_as):
+    with pytest.raises(ValueError, match=r"from 0 or from 1; set data\.index_base"):
+        read_as("1 1:5 2:6", Expected(3, means=np.array([0, 4, 7])))
+    with pytest.raises(ValueError, match=r"line 2: it has index 0, and data\.index_base = 1"):
+        read_as("1 1:5\n2 0:1", index_base=1)
+
+
+def test_the_key_gives_a_training_file_its_base(read_as):
+    data = read_as("1 1:5", index_base=0)
+    assert (data.x.toarray().tolist(), data.index_base) == ([[0, 5]], 0)
+    assert "data.index_base = 0" in read_as("1 0:5", Expected(1, index_base=1)).notes[0]

@@ -1,8 +1,17 @@
 import pytest
 
-from jaxmc.data.precomputed import read_test, read_training
+from jaxmc.data import precomputed
+from jaxmc.data.options import Expected, ReadOptions
 
 TRAIN = "a 0:1 1:5 2:2 3:0\nb 0:2 1:2 2:7 3:-1\na 0:3 1:0 2:-1 3:9\n"
+
+
+def read_training(path):
+    return precomputed.read_training(path, ReadOptions())
+
+
+def read_test(path, columns):
+    return precomputed.read_test(path, columns, ReadOptions(), Expected(columns.width))
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+import functools
 import gzip
 import io
 import re
@@ -7,8 +8,8 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from jaxmc.data.files import read_file
-from jaxmc.data.options import Expected, ReadOptions
+from jaxmc.data.options import Expected
+from jaxmc.data.tables import delimited
 
 BODY = "1.5,-20,café\n2.25,1300,tea\n3,0.125,café\n"
 CLEAN = "sepal_length,mass,kind\n" + BODY
@@ -20,13 +21,8 @@ MODEL = Expected(2, NAMES, classes=("café", "tea"), needs_labels=False)
 
 
 @pytest.fixture
-def read(tmp_path):
-    def read(content, expected=None, name="rows.csv", **options):
-        path = tmp_path / name
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_file(path, ReadOptions(**options), expected)
-
-    return read
+def read(read_as):
+    return functools.partial(read_as, name="rows.csv")
 
 
 def dense(data):
@@ -101,8 +97,10 @@ def test_the_numbered_header_of_a_data_frame_is_no_row(read):
     assert (dense(data), data.labels) == ([[0.5, 0.5], [0.2, 0.3]], [1, 2])
 
 
-def test_numbers_keep_every_digit_over_several_batches(read):
-    x = np.random.default_rng(0).normal(size=(400, 200))
+@pytest.mark.parametrize("shape", [(4000, 20), (200, 400)])
+def test_numbers_keep_every_digit_over_several_blocks(read, shape):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=shape) * 10.0 ** rng.integers(-300, 300, shape)
     data = read("\n".join(",".join(map(repr, [*row, n % 3])) for n, row in enumerate(x.tolist())))
     np.testing.assert_array_equal(data.x, x)
 
@@ -182,7 +180,9 @@ def test_missing_values_are_dropped_or_filled_on_request_and_counted(read):
         ("y,x\n" + "".join(f"{n % 2},{n}.5\n" for n in range(9)), {}, "set data.label"),
         ("a,b,c\n", {}, "a header and no rows"),
         ("\n", {}, "no rows"),
-        (b"PAR1\x00", {}, "Parquet"),
+        (CLEAN.replace("tea", "t" * 200_000), {}, "line 3: a cell is longer than 131,072"),
+        (CLEAN.replace("1300", "7" * 100_000 + "x"), {}, "line 3, .*not a number"),
+        (CLEAN.replace("1300", "7" * 100_000), {}, "line 3, .*not finite"),
     ],
     ids=lambda value: re.sub(r"\W+", "_", value)[-20:] if isinstance(value, str) else "",
 )
@@ -250,3 +250,37 @@ def test_a_further_file_that_lacks_a_feature_is_refused(read, content, message):
 
 def test_libsvm_is_recognised_whatever_its_name(read):
     assert read("1 2:5\n2\n").index_base == 1
+
+
+def test_pandas_and_the_careful_splitter_agree(read, monkeypatch):
+    """On rows with odd cells, read in blocks of a few lines."""
+    odd = ["", " ", "1_0", "TRUE", "inf", "NA", "1e400", "-0", " 2 ", '"3"', '"1,5"', "0x1", "#"]
+    odd += ['"a\nb"', '"a""b"', '"a"b', 'a"b', '"', ' "a"', "1,2", "\n", "1e", "1d2", "+.5", "\t"]
+    rng = np.random.default_rng(0)
+    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 20)
+    monkeypatch.setattr(delimited.Delimited, "hint", lambda self, line: "")
+
+    def outcome(text):
+        try:
+            data = read(text, header=True, separator=",", decimal=".", missing="drop")
+        except ValueError as error:
+            return str(error)
+        return data.x.tobytes(), data.labels, data.rows.tolist()
+
+    for cell in odd:
+        for column in range(3):
+            rows = [[f"{rng.normal():.2f}", "1", rng.choice(["a", '"b,c"'])] for _ in range(6)]
+            rows[rng.integers(1, 6)][column] = cell
+            text = "\n".join(["u,v,y", *map(",".join, rows)])
+            with monkeypatch.context() as patch:
+                patch.setattr(delimited, "_LONGEST_PLAIN_LINE", 0)
+                careful = outcome(text)
+            assert outcome(text) == careful, text
+
+
+def test_a_fault_in_a_late_block_is_named_by_its_line(read, monkeypatch):
+    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 30)
+    text = "x,y\n" + '1.5,a\n2.5,"b\n\nc"\n\n' * 20 + "3.5,a\n" * 20
+    for row, cause in [("bad,a", "not a number"), ("1,", "missing"), ("1", "cut off")]:
+        with pytest.raises(ValueError, match=f"line 122.*{cause}"):
+            read(text + row)

@@ -144,3 +144,49 @@ def test_a_model_of_format_1_still_predicts(launch):
     launch(f"{PREDICT} --config.predict.model={path} --config.data.test=new.npz")
     expected = [str(model.labels[index]) for index in jaxmc.predict(model, x)]
     assert [text.lstrip("'") for text in column("prediction", str, folder=NEW)] == expected
+
+
+def test_a_counter_is_an_id_and_a_model_that_has_one_as_a_feature_still_predicts(launch):
+    write_table("iris.csv", {"No.": range(1, 151), "class": Y} | iris_table())
+    assert "'No.' is taken for the id" in launch(TABLE).err
+    assert jaxmc.load(OUT / "model.npz").feature_names == NAMES
+    assert column("id", int).tolist() == list(range(1, 151))
+    launch(f"{TABLE} --config.data.features=No.,{','.join(NAMES[:3])} --overwrite")
+    assert jaxmc.load(OUT / "model.npz").feature_names == ("No.", *NAMES[:3])
+    launch(f"{PREDICT} --config.data.test=iris.csv")
+    np.testing.assert_allclose(column("lead", folder=NEW)[:50], column("margin")[:50])
+
+
+def test_labels_kept_as_text_take_weights_and_are_predicted(launch):
+    labels = np.array(["1.1", "1.10", "01"])[Y]
+    write_table("iris.csv", iris_table(y=labels))
+    printed = launch(f"{TABLE} --config.data.text_labels=true --config.model.class_weight={{01=2}}")
+    assert "warning" not in printed.err
+    assert jaxmc.load(OUT / "model.npz").labels == ("01", "1.1", "1.10")
+    launch(f"{PREDICT} --config.data.test=iris.csv")
+    assert column("label", str, folder=NEW).tolist() == labels.tolist()
+    assert results(NEW)["test_error"] == results()["train_error"]
+
+
+def test_a_file_of_labels_goes_with_its_own_features_only(launch):
+    np.save("x.npy", X)
+    np.save("y.npy", SPECIES[Y])
+    assert "data.train_labels" in launch("--config.data.train=x.npy", status=2).err
+    assert "file of features" in launch("--config.data.train_labels=y.npy", status=2).err
+    keys = [f"--config.data.{k}=x.npy --config.data.{k}_labels=y.npy" for k in ("train", "test")]
+    launch(" ".join(keys))
+    peer = logistic_regression(standardised(), Y)
+    assert results()["test_error"] == pytest.approx(1 - peer.score(standardised(), Y))
+    launch(f"{PREDICT} --config.data.test=x.npy", start="--config out/config.toml")
+    assert "test_error" not in results(NEW)
+
+
+def test_a_libsvm_test_file_from_0_is_not_shifted(launch):
+    x = X * [0, 1, 1, 1]
+    np.savez("train.npz", X=x, y=Y)
+    write_libsvm("test.svm", x, Y, base=0)
+    flags = "--config.data.train=train.npz --config.data.test=test.svm"
+    assert "set data.index_base" in launch(flags, status=2).err
+    printed = launch(f"{flags} --config.data.index_base=0 --config.data.sheet=2")
+    assert results()["test_error"] == results()["train_error"]
+    assert "warning: data.train: data.sheet is not used" in printed.err

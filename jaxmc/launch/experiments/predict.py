@@ -57,6 +57,7 @@ def prepare(config: Config) -> Job:
         model.index_base,
         classes=classes,
         needs_labels=False,
+        means=np.asarray(scaling.shift) if np.any(scaling.shift) else None,
     )
     is_gram = support is not None and support.vectors is None
     columns = Columns(np.arange(width), width) if is_gram else None

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxmc.data import bundled, files, grouping, precomputed, side_files, synthetic
-from jaxmc.data.dataset import Dataset, class_indices, find_classes
+from jaxmc.data import bundled, files, formats, grouping, precomputed, side_files, synthetic
+from jaxmc.data.dataset import WARNING, Dataset, class_indices, find_classes
 from jaxmc.data.options import Expected
 from jaxmc.data.text import quote
 from jaxmc.launch.config import Config, DataConfig
@@ -34,8 +34,15 @@ class Inputs:
 def read_inputs(config: Config) -> Inputs:
     """Raises ValueError, naming the key or the file, and the cause."""
     table, source = config.data, str(config.data.train)
+    for key in ("train", "test", "validation"):
+        if _label_file(table, key) and getattr(table, key) in (
+            None,
+            *bundled.NAMES,
+            synthetic.NAME,
+        ):
+            raise ValueError(f"data.{key}_labels is set, so data.{key} must be a file of features.")
     if source == synthetic.NAME:
-        files.require_keys(source, "LIBSVM", table)
+        files.require_keys(source, "built in", table)
         datasets, columns = sampling.generate(config), None
     else:
         whole, columns = _read_training(table, config.model.kernel == "precomputed")
@@ -57,6 +64,7 @@ def read_inputs(config: Config) -> Inputs:
         header=train.header,
         label=train.label_name,
         classes=classes,
+        means=_means(train) if table.test or table.validation else None,
     )
     for key in ("test", "validation"):
         if getattr(table, key) is not None:
@@ -67,12 +75,49 @@ def read_inputs(config: Config) -> Inputs:
         if "weight" in data.columns and not data.columns["weight"].any():
             raise ValueError(f"data.{key}: every weight is zero.")
         datasets[key] = data if key == "train" else check_labels(key, data, classes)
+    datasets["train"] = train.with_note(*_unused_keys(table, datasets))
     return Inputs(sampling.with_label_noise(config, datasets), classes, columns)
 
 
 def notes(datasets: dict[str, Dataset]) -> list[str]:
     """The readers' notes, for the log."""
-    return [f"data.{key}: {note}" for key, data in datasets.items() for note in data.notes]
+    return [
+        f"{WARNING * note.startswith(WARNING)}data.{key}: {note.removeprefix(WARNING)}"
+        for key, data in datasets.items()
+        for note in dict.fromkeys(data.notes)
+    ]
+
+
+def _unused_keys(table: DataConfig, datasets: dict[str, Dataset]) -> list[str]:
+    unused = files.unused_keys(table, [data.form for data in datasets.values()])
+    if table.train_labels or table.test_labels or table.validation_labels:
+        unused.pop("header", None)
+        unused.pop("encoding", None)
+    if table.weight_file or isinstance(table.feature_names, str):
+        unused.pop("encoding", None)
+    return [
+        f"{WARNING}data.{key} is not used, as no file is {forms}" for key, forms in unused.items()
+    ]
+
+
+def _means(train: Dataset) -> np.ndarray | None:
+    """Only where a further LIBSVM file has no base to follow."""
+    is_needed = train.index_base is None and train.x.shape[1] <= train.x.size
+    with np.errstate(over="ignore", invalid="ignore"):
+        return train.x.mean(axis=0) if is_needed else None
+
+
+def _label_file(table: DataConfig, key: str) -> Path | None:
+    name = getattr(table, f"{key}_labels")
+    return None if name is None else Path(name)
+
+
+def _is_libsvm(table: DataConfig, key: str) -> bool:
+    """Whether a file of kernel values has LIBSVM's layout, which includes the labels."""
+    is_libsvm = formats.open_file(_existing(key, getattr(table, key)), table).form == "LIBSVM"
+    if is_libsvm and _label_file(table, key):
+        raise ValueError(f"data.{key}_labels is set, and LIBSVM's kernel files hold their labels.")
+    return is_libsvm
 
 
 def _existing(key: str, source: str) -> Path:
@@ -85,13 +130,13 @@ def _existing(key: str, source: str) -> Path:
 def _read_training(table: DataConfig, is_gram: bool) -> tuple[Dataset, precomputed.Columns | None]:
     source, columns = str(table.train), None
     if source in bundled.NAMES:
-        files.require_keys(source, "LIBSVM", table)
+        files.require_keys(source, "built in", table)
         data = bundled.load_bundled(source)
-    elif is_gram and files.find_format(_existing("train", source), table) == "LIBSVM":
+    elif is_gram and _is_libsvm(table, "train"):
         files.require_keys(source, "LIBSVM", table)
-        data, columns = precomputed.read_training(Path(source))
+        data, columns = precomputed.read_training(Path(source), table)
     else:
-        data = files.read_file(_existing("train", source), table)
+        data = files.read_file(_existing("train", source), table, None, _label_file(table, "train"))
     if is_gram and columns is None:
         size, width = data.x.shape
         if data.kind != "rows" or size != width or "line" in data.columns:
@@ -101,12 +146,14 @@ def _read_training(table: DataConfig, is_gram: bool) -> tuple[Dataset, precomput
             )
         columns = precomputed.Columns(np.arange(size, dtype=np.int32), size)
     if table.weight_file is not None:
-        data = side_files.with_weights(data, Path(table.weight_file))
+        data = side_files.with_weights(data, Path(table.weight_file), table.encoding)
     if (names := table.feature_names) is not None:
         if data.header or is_gram:
             raise ValueError("data.feature_names is for features in LIBSVM files and archives.")
         if isinstance(names, str):
-            names = side_files.read_names(Path(names), 0 if data.index_base == 0 else 1)
+            base = 0 if data.index_base == 0 else 1
+            names, guesses = side_files.read_names(Path(names), base, table.encoding)
+            data = data.with_note(*guesses)
         data = side_files.with_names(data, names)
     return data, columns
 
@@ -146,11 +193,11 @@ def read_further(
     """The file `data.<key>`, with the features of a training set or a model of this kind."""
     source = getattr(table, key)
     if source in bundled.NAMES:
-        data = files.conform(f"data.{key}", bundled.load_bundled(source), expected)
-    elif columns and files.find_format(_existing(key, source), table) == "LIBSVM":
-        data = precomputed.read_test(Path(source), columns, expected.needs_labels)
+        data = files.conform(f"data.{key}", bundled.load_bundled(source), table, expected)
+    elif columns and _is_libsvm(table, key):
+        data = precomputed.read_test(Path(source), columns, table, expected)
     else:
-        data = files.read_file(_existing(key, source), table, expected)
+        data = files.read_file(_existing(key, source), table, expected, _label_file(table, key))
         data = precomputed.select(data, columns) if columns else data
     if data.kind != kind:
         advice = {

@@ -4,15 +4,22 @@ import collections
 import dataclasses
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from jaxmc.data import cells
+import numpy as np
+
+from jaxmc.data import labels
+from jaxmc.data.dataset import WARNING
+from jaxmc.data.grouping import CHOICES
 from jaxmc.data.options import Column, Expected, ReadOptions, is_required
-from jaxmc.data.table_layout import Table
-from jaxmc.data.text import quote
+from jaxmc.data.tables import cells, ids
+from jaxmc.data.tables.table import Table
+from jaxmc.data.text import clean, quote, simplify
+from jaxmc.models._model import Label
 
 _UNNAMED = re.compile(r"column \d+")
+_LABEL_NAME = re.compile(r"(class|target)?(labels?|class|targets?)(name|id)?")
 
 
 class Feature(NamedTuple):
@@ -47,19 +54,19 @@ class _Header:
         self._exact, self._simple = collections.defaultdict(list), collections.defaultdict(list)
         for index, name in enumerate(self.names):
             self._exact[name].append(index)
-            self._simple[cells.simplify(name)].append(index)
+            self._simple[simplify(name)].append(index)
 
     def find(self, column: Column) -> int | None:
-        name = cells.clean(str(column))
+        name = clean(str(column))
         if isinstance(column, int) and name not in self._exact:
             return column - 1 if 1 <= column <= len(self.names) else None
-        found = self._exact.get(name) or self._simple.get(cells.simplify(name), [])
-        if len(found) > 1:
+        matches = self._exact.get(name) or self._simple.get(simplify(name), [])
+        if len(matches) > 1:
             raise ValueError(
-                f"{self.path}: columns {found[0] + 1} and {found[1] + 1} are both named "
+                f"{self.path}: columns {matches[0] + 1} and {matches[1] + 1} are both named "
                 f"{quote(name)}; rename one."
             )
-        return found[0] if found else None
+        return matches[0] if matches else None
 
     def require(self, column: Column, wanted_by: str) -> int:
         if (index := self.find(column)) is not None:
@@ -81,7 +88,9 @@ class _Header:
         return Feature(self.require(name, wanted_by))
 
 
-def plan_columns(table: Table, options: ReadOptions, expected: Expected | None) -> Plan:
+def plan_columns(
+    table: Table, options: ReadOptions, expected: Expected | None, needs_labels: bool
+) -> Plan:
     """The plan for a training table, or for one that must have the `expected` features."""
     names = table.names
     if expected is not None and names is None and len(expected.header) == table.width:
@@ -90,10 +99,10 @@ def plan_columns(table: Table, options: ReadOptions, expected: Expected | None) 
     plan = _with_roles(header, options, expected)
     roles = plan.roles
 
-    def listed(key: str) -> list[int]:
+    def listed(key: str) -> dict[int, None]:
         columns = getattr(options, key) or []
         present = [c for c in columns if expected is None or header.find(c) is not None]
-        return [header.require(column, f"data.{key}") for column in present]
+        return dict.fromkeys(header.require(column, f"data.{key}") for column in present)
 
     sources = _sources(expected)
     by_name = sources and header.has_names and not all(map(_UNNAMED.fullmatch, sources))
@@ -105,11 +114,14 @@ def plan_columns(table: Table, options: ReadOptions, expected: Expected | None) 
         plan.features.extend(header.feature(n, "data.features") for n in options.features or ())
     each = listed("categorical")
     taken = {*roles.values(), *listed("ignore"), *(feature.column for feature in plan.features)}
-    free = _without_index(table, plan, [c for c in range(table.width) if c not in taken], each)
+    free = [column for column in range(table.width) if column not in taken]
+    free = _without(
+        table, plan, free, {c for c in free if c not in each and ids.is_index(table, c)}
+    )
     if expected is None:
-        _plan_training(table, options, plan, free, each)
+        _plan_training(table, options, plan, free, each, needs_labels)
     elif by_name:
-        _find_labels(table, options, expected, plan, free)
+        _plan_by_name(table, options, expected, plan, free)
     else:
         _plan_by_position(table, options, expected, plan, free, header)
     return plan
@@ -141,24 +153,52 @@ def _sources(expected: Expected | None) -> list[str]:
     return list(dict.fromkeys(name.partition("=")[0] or name for name in names or ()))
 
 
-def _without_index(table: Table, plan: Plan, free: list[int], keep: list[int]) -> list[int]:
-    """Takes out the columns that only name the rows, and makes the first of them the id."""
-
-    def is_index(column: int) -> bool:
-        if table.names is None or column in keep:
-            return False
-        if name := table.names[column]:
-            return cells.simplify(name) == "id"
-        values = [record.cells[column] for record in table.head]
-        return column == 0 or len(set(values)) in (1, len(values))
-
-    indices = [column for column in free if is_index(column)]
-    for column in indices:
-        if any(record.cells[column].strip() for record in table.head):
-            is_id = plan.roles.setdefault("id", column) == column
-            use = "the id (data.id)" if is_id else "an index"
-            plan.notes.append(f"{quote(plan.names[column])} is taken for {use}, not for a feature")
+def _without(table: Table, plan: Plan, free: list[int], indices: Collection[int]) -> list[int]:
+    """Takes out columns that only name the rows."""
+    for column in sorted(indices):
+        if any(table.sample(column)):
+            take_id(plan, column)
     return [column for column in free if column not in indices]
+
+
+def take_id(plan: Plan, column: int) -> None:
+    """The first column that only names the rows is their id."""
+    use = "the id (data.id)" if plan.roles.setdefault("id", column) == column else "an index"
+    name = quote(plan.names[column])
+    plan.notes.append(f"{name} is taken for {use}, not for a feature (data.features)")
+
+
+def is_label_name(name: str) -> bool:
+    return bool(_LABEL_NAME.fullmatch(simplify(name)))
+
+
+def _named_labels(table: Table, options: ReadOptions, plan: Plan, free: list[int]) -> list[int]:
+    """The columns that are named as labels are, and whose first values could be labels."""
+
+    def fits(column: int) -> bool:
+        values = {value for value in _sample_labels(table, column) if value is not None}
+        if options.group is not None and options.best_grade is None:
+            return all(str(value).lower() in map(str, CHOICES) for value in values)
+        return not looks_measured(values, len(table.head))
+
+    return [column for column in free if is_label_name(plan.names[column]) and fits(column)]
+
+
+def looks_measured(distinct: Collection[object], count: int) -> bool:
+    """Whether the distinct values of `count` rows are too many, with fractions, to be classes."""
+    fractions = sum(isinstance(value, float) for value in distinct)
+    are_many = 2 * fractions > len(distinct) or 2 * len(distinct) > count
+    return fractions > 0 and are_many and len(distinct) > 5
+
+
+def _sample_labels(table: Table, column: int, known: Collection[Label] = ()) -> list[Label | None]:
+    spellings = labels.Spellings(table.sample(column))
+    return labels.parse_labels(spellings, ReadOptions(), known, table.decimal)[0].tolist()
+
+
+def _has_words(table: Table, column: int) -> bool:
+    sample = table.sample(column)
+    return any(not labels.is_missing(cell) and not cells.decimal_marks(cell) for cell in sample)
 
 
 def _take_label(plan: Plan, column: int, options: ReadOptions) -> None:
@@ -166,14 +206,48 @@ def _take_label(plan: Plan, column: int, options: ReadOptions) -> None:
     plan.notes.append(f"{quote(plan.names[column])} is taken for {options.key('label')}")
 
 
+def _choose_label(
+    table: Table, options: ReadOptions, plan: Plan, named: list[int], last: int
+) -> int:
+    """The column that is named as a label, or else the last. Words there would be labels too."""
+    is_rival = last not in named and (_has_words(table, last) or simplify(plan.names[last]) == "y")
+    first, *rivals = [*named, last] if is_rival or not named else named
+    if rivals:
+        raise ValueError(
+            f"{table.path}: the labels may be in {quote(plan.names[first])} or in "
+            f"{quote(plan.names[rivals[0]])}; set {options.key('label')}, and list the other in "
+            "data.ignore unless it is a feature."
+        )
+    return first
+
+
 def _plan_training(
-    table: Table, options: ReadOptions, plan: Plan, free: list[int], each: list[int]
+    table: Table,
+    options: ReadOptions,
+    plan: Plan,
+    free: list[int],
+    each: Collection[int],
+    needs_labels: bool,
 ) -> None:
-    if "label" not in plan.roles:
-        if not (others := [column for column in free if column not in each]):
+    seeks_label = "label" not in plan.roles
+    others = [column for column in free if column not in each]
+    named = _named_labels(table, options, plan, others) if seeks_label else []
+    if options.features is None:
+        last = others[-1:] if seeks_label and needs_labels and not named else []
+        indices = {c for c in {*others} - {*named} if ids.is_named_id(table, c, c in last)}
+        free = _without(table, plan, free, indices)
+        others = [column for column in others if column not in indices]
+    if seeks_label and (needs_labels or named):
+        if not others:
             raise ValueError(f"{table.path}: no column is left for {options.key('label')}.")
-        _take_label(plan, others[-1], options)
-        free.remove(others[-1])
+        _take_label(plan, _choose_label(table, options, plan, named, others[-1]), options)
+        free.remove(plan.roles["label"])
+    for column in free if options.features is None else ():
+        if column not in each and ids.has_id_name(table, column):
+            plan.notes.append(
+                f"{WARNING}{quote(plan.names[column])} is named like an id, but is a feature since "
+                "its values repeat; name it in data.ignore, data.categorical or data.features"
+            )
     used = {feature.column for feature in plan.features}
     added = each if plan.features else sorted({*free, *each})
     plan.features.extend(Feature(column) for column in added if column not in used)
@@ -182,27 +256,30 @@ def _plan_training(
         for feature in plan.features
     ]
     if not plan.features:
-        raise ValueError(
-            f"{table.path}: no column is left for features, when split at {table.separator!r} "
-            "(data.separator)."
-        )
-    if any(feature.column == plan.roles["label"] for feature in plan.features):
+        raise ValueError(f"{table.path}: no column is left for features; see data.separator.")
+    if any(feature.column == plan.roles.get("label") for feature in plan.features):
         name = quote(plan.names[plan.roles["label"]])
         raise ValueError(f"{table.path}: {name} is {options.key('label')}, and also a feature.")
 
 
-def _find_labels(
+def _holds_classes(table: Table, column: int, expected: Expected) -> bool:
+    """Whether most of a column's first values are labels of the model."""
+    sample, classes = _sample_labels(table, column, expected.classes), set(expected.classes)
+    return 2 * sum(label in classes for label in sample) > len(sample) - sample.count(None)
+
+
+def _plan_by_name(
     table: Table, options: ReadOptions, expected: Expected, plan: Plan, free: list[int]
 ) -> None:
-    """Among the columns that are not features, the last that mostly holds the model's labels."""
+    """Among the columns that are not features, finds the labels and the ids."""
     if "label" not in plan.roles and not isinstance(options.roles().get("label"), str):
-        for column in reversed(free):
-            labels = cells.parse_labels((row[column] for _, row in table.head), table.decimal)
-            labels = [label for label in labels if label is not None]
-            if 2 * sum(label in expected.classes for label in labels) > len(labels):
+        for column in [*_named_labels(table, options, plan, free), *reversed(free)]:
+            if _holds_classes(table, column, expected):
                 _take_label(plan, column, options)
                 free.remove(column)
                 break
+    if options.features is None:
+        free = _without(table, plan, free, {c for c in free if ids.is_named_id(table, c)})
     if "label" not in plan.roles and expected.needs_labels:
         key = options.key("label")
         raise ValueError(f"{table.path} has no column with the labels of training; set {key}.")
@@ -224,13 +301,13 @@ def _plan_by_position(
     count = len(sources) or expected.width
     given: Sequence[Column] = options.features or ()
     if all(map(_UNNAMED.fullmatch, sources)) and (given or len(expected.header) == table.width):
-        given = (
-            sources or given
-        )  # The training table's layout: each is in the column of its number.
-    found = [column for column in map(header.find, given) if column is not None]
-    if len(found) == count:
-        rest = [column for column in free if column not in found]
-        free = found + rest[-1:] * ("label" not in plan.roles)
+        given = sources or given  # In the training table's layout, each is where its number says.
+    placed = dict.fromkeys(column for column in map(header.find, given) if column is not None)
+    if len(placed) == count:
+        rest = [column for column in free if column not in placed]
+        free = [*placed, *rest[-1:] * ("label" not in plan.roles)]
+    elif len(free) > count:
+        free = _without_surplus(table, options, expected, plan, free, count)
     if "label" not in plan.roles and len(free) == count + 1:
         _take_label(plan, free.pop(), options)
     elif "label" in plan.roles and len(free) == count - 1 and not expected.needs_labels:
@@ -248,3 +325,30 @@ def _plan_by_position(
     for name in expected.feature_names:
         source, sign, value = name.partition("=")
         plan.features.append(Feature(column_of[source or name], value if source and sign else None))
+
+
+def _without_surplus(
+    table: Table, options: ReadOptions, expected: Expected, plan: Plan, free: list[int], count: int
+) -> list[int]:
+    """Takes out a named label, and as many ids as there are columns beyond `count` features."""
+    named = [] if "label" in plan.roles else _named_labels(table, options, plan, free)
+    if len(named) == 1 and (_holds_classes(table, named[0], expected) or not expected.classes):
+        _take_label(plan, named[0], options)
+        free.remove(named[0])
+    last = cells.parse_numbers(table.sample(free[-1]), table.decimal)
+    ends_in_label = "label" not in plan.roles and (
+        expected.needs_labels
+        or not np.isfinite(last).all()
+        or _holds_classes(table, free[-1], expected)
+        or (not expected.classes and np.isin(last, (-1, 0, 1)).all())
+    )
+    if (surplus := len(free) - count - ends_in_label) < 1:
+        return free
+    indices = [column for column in free if ids.is_named_id(table, column)]
+    # An unnamed counter comes first. One row cannot show it, unless training had it there.
+    is_shifted = "column 1" not in _sources(expected) and "column 2" in _sources(expected)
+    first = cells.parse_numbers(table.sample(free[0]), table.decimal)
+    counts = is_shifted or ids.find_counters(first[:, None])[0]
+    if not indices and counts and ids.are_distinct_integers(first):
+        indices = free[:1]
+    return _without(table, plan, free, set(indices[:surplus]))

@@ -2,93 +2,41 @@
 
 import collections
 import contextlib
-import csv
-import dataclasses
 import itertools
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import NamedTuple, NoReturn
 
-from jaxmc.data import cells
+from jaxmc.data.labels import is_missing
 from jaxmc.data.options import ReadOptions
-from jaxmc.data.text import quote
+from jaxmc.data.tables import cells, delimited, table
+from jaxmc.data.tables.delimited import Delimited, is_comment, refuse
+from jaxmc.data.tables.table import Record
+from jaxmc.data.text import clean, quote, simplify
 
 # The earlier wins a tie, since decimal commas can make a table of semicolons split evenly too.
 _SEPARATORS = "\t;|,"
-# The layout is judged from this many rows, and from fewer if they are long.
-_HEAD_ROWS, _HEAD_CELLS = 1000, 20_000
 
 
-class Record(NamedTuple):
-    """A row that is not empty, and the number of the line on which it starts."""
-
-    line: int
-    cells: list[str]
-
-    @property
-    def is_comment(self) -> bool:
-        """Whether it looks like one. A row of the table's width is data all the same."""
-        return self.cells[0].startswith("#")
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Table:
-    """A table whose layout is known.
-
-    Attributes:
-        names: of the columns, "" for one that has none. None for a table without a header.
-        head: the first rows of data.
-    """
-
-    path: Path
-    lines: list[str]
-    separator: str
-    decimal: str
-    width: int
-    names: tuple[str, ...] | None
-    head: list[Record]
-    notes: tuple[str, ...]
-
-    def hint(self, line: int) -> str:
-        """More advice for a fault in the first row, which may be no data at all."""
-        return ". If it is no row of data, see data.skip_lines" * (line == self.head[0].line)
-
-    def records(self) -> Iterator[Record]:
-        """The rows of data, each with at least `width` cells."""
-        for record in _records(self.path, self.lines, self.separator, self.head[0].line - 1):
-            count = len(record.cells)
-            if count >= self.width and not "".join(record.cells[self.width :]).strip():
-                yield record
-            elif not record.is_comment:
-                cause = "is cut off" if count < self.width else "has a separator outside quotes"
-                refuse(
-                    self.path,
-                    record.line,
-                    f"it has {count} cell(s) and the table has {self.width}, so it {cause}, or "
-                    f"data.separator is not {self.separator!r}{self.hint(record.line)}",
-                )
-
-
-def refuse(path: Path, line: int, cause: str) -> NoReturn:
-    raise ValueError(f"{path}, line {line}: {cause}.") from None
-
-
-def find_table(path: Path, text: str, options: ReadOptions, known: Collection[str]) -> Table:
-    """The layout of `text`. A first row that holds one of the `known` names is the header."""
-    lines, start = text.split("\n"), options.skip_lines or 0
+def find_table(
+    path: Path, content: bytes, options: ReadOptions, known: Collection[str]
+) -> Delimited:
+    """The layout of UTF-8 text. A first row that holds one of the `known` names is the header."""
+    start = options.skip_lines or 0
     separator: str | None = "\t" if options.separator == "tab" else options.separator
-    if hint := re.fullmatch(r'"?sep=(.)"?\W*', lines[0]):  # For Excel.
+    if hint := re.fullmatch(
+        r'"?sep=(.)"?\W*', delimited.lines_from(content, 0).readline().decode()
+    ):  # For Excel.
         start, separator = max(start, 1), separator or hint[1]
-    mark = separator or _find_separator(path, lines, start)
-    head = _head(_records(path, lines, mark, start))
+    mark = separator or find_separator(path, content, start)
+    head = _head(_records(path, content, mark, start))
     titles = _titles(head) if options.skip_lines is None else []
     if not (head := head[len(titles) :]):
         raise ValueError(f"{path}: the file has no rows.")
     has_header = options.header
     if has_header is None:
         has_header = _is_header(path, head, known)
-    doubtful = [title for title in titles if _count_filled(title) > 1 and not title.is_comment]
+    doubtful = [title for title in titles if _count_filled(title) > 1 and not is_comment(title)]
     if doubtful and not has_header:
         cause = "it may be a title, a header or a row with empty cells"
         refuse(path, doubtful[0].line, f"{cause}; set data.skip_lines to the lines above the table")
@@ -106,28 +54,33 @@ def find_table(path: Path, text: str, options: ReadOptions, known: Collection[st
         notes.append(f"line {head[0].line} is read as data, not as a header (data.header)")
     decimal = options.decimal or _find_decimal(path, body, mark)
     body = [Record(line, row + [""] * (width - len(row))) for line, row in body]
-    return Table(path, lines, mark, decimal, width, names, body, tuple(notes))
+    return Delimited(
+        path=path,
+        width=width,
+        names=names,
+        head=body,
+        max_rows=min(content.count(b"\n"), len(content) // width) + 1,
+        held_bytes=len(content),
+        decimal=decimal,
+        notes=tuple(notes),
+        content=content,
+        separator=mark,
+    )
 
 
-def _records(path: Path, lines: list[str], separator: str, start: int) -> Iterator[Record]:
-    source = (line + "\n" for line in itertools.islice(lines, start, None))
-    reader = csv.reader(source, delimiter=separator, skipinitialspace=True, strict=True)
-    line = start + 1
-    try:
-        for row in reader:
-            if any(cell.strip() for cell in row):
-                yield Record(line, row)
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        refuse(path, line, f"a quoted cell is not closed, or has text after it ({error})")
+def _records(path: Path, content: bytes, separator: str, start: int) -> Iterator[Record]:
+    lines = delimited.lines_from(content, start)
+    return filter(delimited.is_filled, delimited.records(path, lines, separator, start))
 
 
 def _head(records: Iterator[Record]) -> list[Record]:
     head: list[Record] = []
     size = 0
-    for record in itertools.islice(records, _HEAD_ROWS):
+    for record in itertools.islice(records, table.HEAD_ROWS):
         head.append(record)
-        if (size := size + len(record.cells)) > _HEAD_CELLS and len(head) > 30:
+        if (size := size + len(record.cells)) > table.HEAD_CELLS and len(
+            head
+        ) >= table.FEWEST_HEAD_ROWS:
             break
     return head
 
@@ -146,13 +99,13 @@ def _filled_width(record: Record) -> int:
     return max(index for index, cell in enumerate(record.cells, start=1) if cell.strip())
 
 
-def _find_separator(path: Path, lines: list[str], start: int) -> str:
+def find_separator(path: Path, content: bytes, start: int = 0) -> str:
     """The one that splits the most rows alike, and spaces only if no other splits half."""
 
     def share(separator: str) -> float:
         widths = []
         with contextlib.suppress(ValueError):
-            for record in itertools.islice(_records(path, lines, separator, start), 100):
+            for record in itertools.islice(_records(path, content, separator, start), 100):
                 widths += [] if record.cells[0].startswith("# ") else [len(record.cells)]
         usual = _commonest([width for width in widths if width > 1])
         return widths.count(usual) / max(len(widths), 1)
@@ -163,13 +116,13 @@ def _find_separator(path: Path, lines: list[str], start: int) -> str:
 
 def _titles(head: list[Record]) -> list[Record]:
     """The first rows, for as long as they are text that does not span the table."""
-    rows = [record for record in head if not record.is_comment] or head
+    rows = [record for record in head if not is_comment(record)] or head
     usual = _commonest([_count_filled(record) for record in rows])
     widths = {_commonest([len(record.cells) for record in rows]), usual}
 
     def is_title(record: Record) -> bool:
         filled = [cell for cell in record.cells if cell.strip()]
-        if record.is_comment and len(record.cells) - (record.cells[0] == "#") not in widths:
+        if is_comment(record) and len(record.cells) - (record.cells[0] == "#") not in widths:
             return True
         # A header may leave the index unnamed.
         spans = len(filled) >= usual or len(filled) == usual - 1 > 1
@@ -180,10 +133,10 @@ def _titles(head: list[Record]) -> list[Record]:
 
 def _is_header(path: Path, head: list[Record], known: Collection[str]) -> bool:
     first, *body = head
-    simple = set(map(cells.simplify, known))
-    filled = {index: cell for index, cell in enumerate(first.cells) if not cells.is_missing(cell)}
+    simple = set(map(simplify, known))
+    filled = {index: cell for index, cell in enumerate(first.cells) if not is_missing(cell)}
     words = {index for index, cell in filled.items() if not cells.decimal_marks(cell)}
-    if any(cells.simplify(filled[index]) in simple for index in words):
+    if any(simplify(filled[index]) in simple for index in words):
         return True
     below = {i: [row[i] for _, row in body[:30] if i < len(row) and row[i].strip()] for i in words}
     recurs = any(filled[index] in below[index] for index in words)
@@ -197,21 +150,21 @@ def _is_header(path: Path, head: list[Record], known: Collection[str]) -> bool:
     count = len(numbers) > 2 and ascend and whole[-1] == len(whole) - 1
     if not over_numbers and (recurs or not count):
         return False
-    if ascend and not recurs and (words or len(whole) > 7 or not first.cells[0].strip()):
-        return True
-    refuse(path, first.line, "it may be the header or a row of data; set data.header")
+    if recurs or not ascend or not (words or len(whole) > 7 or not first.cells[0].strip()):
+        refuse(path, first.line, "it may be the header or a row of data; set data.header")
+    return True
 
 
 def _names(header: Record, filled: int, usual: int) -> tuple[str, ...]:
     """For rows of `usual` cells, of which the first `filled` are in use."""
-    names = [cells.clean(cell) for cell in header.cells[: _filled_width(header)]]
+    names = [clean(cell) for cell in header.cells[: _filled_width(header)]]
     if names[0] == "#" and len(names) == usual + 1:
         del names[0]
     names[0] = names[0].removeprefix("# ")  # As NumPy writes a header.
     if len(header.cells) == filled - 1:
         names.insert(0, "")  # As R writes one above row names.
     names += [""] * (min(filled, len(header.cells)) - len(names))
-    return tuple("" if re.fullmatch(r"Unnamed: \d+(\.\d+)?", name) else name for name in names)
+    return tuple(map(table.column_name, names))
 
 
 def _find_decimal(path: Path, body: list[Record], separator: str) -> str:
