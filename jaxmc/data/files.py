@@ -7,8 +7,8 @@ from pathlib import Path
 from jaxmc.data import arrays, formats, labels, libsvm
 from jaxmc.data.dataset import WARNING, Dataset, Format
 from jaxmc.data.grouping import make_examples
-from jaxmc.data.label_file import with_label_file
 from jaxmc.data.options import Expected, ReadOptions
+from jaxmc.data.side_files import with_label_file
 from jaxmc.data.tables import ids
 from jaxmc.data.tables.body import parse_table
 from jaxmc.data.text import quote, simplify
