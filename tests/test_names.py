@@ -199,6 +199,17 @@ def test_select_warns_once_and_reads_a_series_by_its_index(tmp_path):
 TEXT = np.array(NAMES)[Y].tolist()
 
 
+def test_a_problem_of_text_labels_is_that_of_their_sorted_indices():
+    costs = pd.DataFrame(COSTS, NAMES, NAMES).iloc[::-1, [1, 0, 3, 2]]
+    problem = make_problem(y=pd.Series(TEXT), class_cost=costs)
+    jax.tree.map(np.testing.assert_array_equal, problem, make_problem(class_cost=COSTS))
+    model = model_of(problem)
+    expected = np.array(NAMES)[(X @ model.params).argmax(1)]
+    np.testing.assert_array_equal(jaxmc.predict_labels(model, X), expected)
+    report = audit(make_problem(y=TEXT))
+    assert report.label.tolist() == [TEXT[row] for row in report.rows]
+
+
 @pytest.mark.parametrize(
     ("given", "cause"),
     [

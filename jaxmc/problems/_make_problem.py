@@ -23,6 +23,7 @@ from jaxmc.features._make_gram import make_gram
 from jaxmc.features._sparse import Sparse
 from jaxmc.kernels import Kernel, as_kernel
 from jaxmc.losses import Loss
+from jaxmc.problems._labels import as_classes, text_labels
 from jaxmc.problems.flat._problem import FlatProblem
 from jaxmc.regularizers._block_norm import BlockNorm, Euclidean, Regularizer
 
@@ -53,8 +54,8 @@ def make_problem(
         x: (n, d) features. A SciPy sparse matrix stays sparse, unless a third of its entries are
             not zero or there is a kernel. float32 data is solved in float32, and other data in
             float64 if JAX has it enabled. No intercept is added. Or `Candidates`, or a `Chain`.
-        y: (n,) integer labels from 0; for `Candidates`, each list's chosen position; for a
-            `Chain`, (n, T) padded label sequences.
+        y: (n,) integer labels from 0, or text, whose sorted values become the classes; for
+            `Candidates`, each list's chosen position; for a `Chain`, (n, T) padded label sequences.
         loss: an object such as `MaxHinge()` or `MaxEnt(scale, margin)`.
         lam: the strength of regularisation. Give it or `C`.
         C: 1/(lam·n), as in LIBLINEAR.
@@ -96,10 +97,12 @@ def make_problem(
     if 0 in x.shape:
         raise ValueError(f"x has no {'features' if x.shape[0] else 'rows'}: its shape is {x.shape}")
     num_rows, dtype = len(mask) if joint else x.shape[0], x.dtype
+    if class_labels := None if joint else text_labels(y, num_classes):
+        y, num_classes = as_classes(y, class_labels), len(class_labels)
     y = _inputs.per_row(y, "y", num_rows)
     tables = {"mask": mask, "cost": cost, "class_cost": class_cost}
     tables = {
-        name: _inputs.as_numbers(_names.by_class(table, name), name)
+        name: _inputs.as_numbers(_names.by_class(table, name, class_labels), name)
         for name, table in tables.items()
         if table is not None
     }
@@ -149,6 +152,7 @@ def make_problem(
         num_classes=num_classes,
         regularizer=regularizer,
         feature_names=names,
+        class_labels=class_labels,
     )
 
 

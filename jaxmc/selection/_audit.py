@@ -18,7 +18,7 @@ class Audit:
     rows: np.ndarray
     """The rows' indices in the problem."""
     label: np.ndarray
-    """As `select` was given it, for a `Selection`'s problem."""
+    """As `make_problem` or `select` was given it."""
     suggested: np.ndarray
     """The prediction of the fit without the row. It is `label` where the margin is positive."""
     margin: np.ndarray

@@ -12,8 +12,8 @@ from jaxmc.data.scaling import Method, fit_gamma, fit_scaling, wants_gamma
 from jaxmc.features._candidates import Candidates, as_lists
 from jaxmc.models._model import Scaling
 from jaxmc.problems import FlatProblem
+from jaxmc.problems._labels import as_classes, find_labels
 from jaxmc.problems._make_problem import make_problem
-from jaxmc.selection._labels import as_classes, find_labels
 from jaxmc.selection._weights import by_index, checked_weights, with_class_weight
 
 

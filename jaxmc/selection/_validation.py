@@ -8,9 +8,9 @@ import scipy.sparse
 
 from jaxmc import _inputs, _names
 from jaxmc.problems import Certificate, FlatProblem
+from jaxmc.problems._labels import as_classes
 from jaxmc.problems._make_problem import make_problem
 from jaxmc.selection._grid import Point
-from jaxmc.selection._labels import as_classes
 from jaxmc.selection._path import Examiner, Settings, examiner, follow
 from jaxmc.selection._training import Prepared, Rows, Training, as_rows, is_precomputed
 from jaxmc.selection._verdict import HeldOut, Trial, Verdict, judge

@@ -122,7 +122,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         classes, labels = np.unique(y, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"y must hold at least 2 classes, but has one class: {classes[0]}")
-        if isinstance(sample_weight, numbers.Real):
+        if sample_weight is not None and np.asarray(sample_weight).ndim == 0:
             sample_weight = np.full(len(labels), sample_weight)
         weights = checked_weights(sample_weight, "sample_weight", len(labels))
         factors = by_index(self.class_weight, classes.tolist())

@@ -41,7 +41,7 @@ class FlatProblem(Problem):
     feature_names: tuple[str, ...] | None = dataclasses.field(default=None, metadata=HOST_ONLY)
     """The columns of the data frame that x was, for `make_model`."""
     class_labels: tuple[Any, ...] | None = dataclasses.field(default=None, metadata=HOST_ONLY)
-    """The user's label of each class, where `select` has numbered them."""
+    """The user's label of each class, where y held other labels than the classes' indices."""
 
     @property
     def row_loss(self) -> Loss:

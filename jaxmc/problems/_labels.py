@@ -9,13 +9,22 @@ from jaxmc import _inputs, _names
 Labels = tuple[Any, ...]
 
 
+def _as_numbers(y: Any) -> Any:
+    try:
+        return _inputs.as_numbers(y, "y")
+    except ValueError:
+        return None
+
+
+def text_labels(y: Any, num_classes: int | None) -> Labels | None:
+    """`find_labels`, but only if they are no numbers: a negative one may stand for no label."""
+    return find_labels(y, num_classes) if _as_numbers(y) is None else None
+
+
 def find_labels(y: Any, num_classes: int | None) -> Labels | None:
     """The sorted labels. None if `y` is to hold the classes' indices themselves."""
     values = np.asarray(y)
-    try:
-        numbers = _inputs.as_numbers(values, "y")
-    except ValueError:
-        numbers = None
+    numbers = _as_numbers(values)
     entries = np.asarray(y, object).ravel()
     if numbers is not None:
         with np.errstate(invalid="ignore"):
