@@ -1,4 +1,4 @@
-"""Where the modules that users' pickles name have moved to."""
+"""Where the modules and classes that users' pickles name have moved to."""
 
 import importlib
 import sys
@@ -12,8 +12,12 @@ MOVED = {
     "jaxmc.model": "jaxmc.models._model",
     "jaxmc.problem": "jaxmc",
 }
+RENAMED = {("jaxmc.kernels", "_Function"): "FromFunction"}
 
 
 def install() -> None:
-    """Makes each old name import its new module."""
+    """Makes each old name lead to its new module or class."""
     sys.modules.update({old: importlib.import_module(new) for old, new in MOVED.items()})
+    for (path, old), new in RENAMED.items():
+        module = importlib.import_module(path)
+        setattr(module, old, getattr(module, new))
