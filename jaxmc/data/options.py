@@ -4,13 +4,14 @@ import dataclasses
 from typing import Annotated, Literal
 
 import numpy as np
+from annotated_types import Ge, Interval
 
 from jaxmc.models._model import Label
 
 Column = int | str
 """A table's column by name or by number from 1, or the name of an array in an archive."""
-_Lines = Annotated[int, "a whole number from 0", lambda value: value >= 0]
-_Base = Annotated[int, "0 or 1", lambda value: value in (0, 1)]
+_Lines = Annotated[int, "a whole number from 0", Ge(0)]
+_Base = Annotated[int, "0 or 1", Interval(ge=0, le=1)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

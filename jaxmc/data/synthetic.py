@@ -5,6 +5,7 @@ import math
 from typing import Annotated
 
 import numpy as np
+from annotated_types import Ge, Interval
 
 from jaxmc._inputs import require_memory
 from jaxmc.data.dataset import Dataset
@@ -14,10 +15,10 @@ DEFAULT_ROWS, DEFAULT_CLASSES = 1000, 10
 _STREAMS = ("means", "train", "test", "validation")
 _MAX_REDRAWS = 1000
 
-_Whole = Annotated[int, "a whole number from 0 to 2^31 - 1", lambda value: 0 <= value < 2**31]
-_Width = Annotated[int, "a whole number from 2 to 2^31 - 1", lambda value: 2 <= value < 2**31]
-_Size = Annotated[float, "a number from 0", lambda value: value >= 0]
-_Share = Annotated[float, "a number above 0 and below 1", lambda value: 0 < value < 1]
+_Whole = Annotated[int, "a whole number from 0 to 2^31 - 1", Interval(ge=0, lt=2**31)]
+_Width = Annotated[int, "a whole number from 2 to 2^31 - 1", Interval(ge=2, lt=2**31)]
+_Size = Annotated[float, "a number from 0", Ge(0)]
+_Share = Annotated[float, "a number above 0 and below 1", Interval(gt=0, lt=1)]
 
 
 @dataclasses.dataclass(frozen=True)

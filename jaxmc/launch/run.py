@@ -1,22 +1,23 @@
 """One run, from the config to the files and the exit status."""
 
 import contextlib
-import functools
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 
 from jaxmc.launch import experiments, sweep
-from jaxmc.launch.config import Config, grid
-from jaxmc.launch.config.digests import config_digest
+from jaxmc.launch.config import unused
+from jaxmc.launch.config.digests import plan_digest
+from jaxmc.launch.config.plan import Plan, load
 from jaxmc.launch.config.tables import input_file
-from jaxmc.launch.inputs.job import BadDataError, Job
+from jaxmc.launch.experiments.task import Task
+from jaxmc.launch.inputs import reading
+from jaxmc.launch.inputs.job import BadDataError
 from jaxmc.launch.reports import outputs, plots
-from jaxmc.launch.reports.report import Report, to_text
+from jaxmc.launch.reports.report import to_text
 from jaxmc.launch.runtime import cluster, workdir
 from jaxmc.launch.runtime.site import Site
 from jaxmc.launch.runtime.store import Store
@@ -24,33 +25,25 @@ from jaxmc.launch.runtime.store import Store
 DONE, CANNOT_WRITE, BAD_INPUT, NOT_CONVERGED = 0, 1, 2, 3
 
 
-class _Ready(NamedTuple):
-    """A single run or a sweep, with its inputs checked. A sweep's `config` is its first point's."""
-
-    config: Config
-    toml: str
-    fingerprint: workdir.Fingerprint
-    notes: list[str]
-    run: Callable[[Site, Store | None], Report]
-    sharded: bool = False
-
-
 def launch(name: str, overrides: Mapping[str, str], folder: Path | None, overwrite: bool) -> int:
     """Runs the config `name` and returns the exit status, which all processes share."""
     with contextlib.ExitStack() as stack:
-        ready, store, saved, refusal = None, None, {}, None
+        store, saved = None, {}
         try:
-            ready = _prepare(stack, grid.load(name, overrides), folder, overwrite)
+            plan = load(name, overrides)
+            stack.enter_context(_precision(plan.config.dtype))
+            task, fingerprint = _prepare(plan, folder, overwrite)
             if cluster.is_leader():
-                store = Store(stack, folder, Path(name).stem, ready.fingerprint, overwrite)
-                saved = dict(store.saved())
+                store = Store(stack, folder, Path(name).stem, fingerprint, overwrite)
+                saved = store.saved()
+            stance = {"digests": f"{fingerprint.config} {fingerprint.data}"}
+            stance["sharded"] = str(task.sharded)
         except (OSError, ValueError) as error:
-            refusal = str(error)
-        if (refusal := _agree(ready, refusal)) is not None:
+            stance = {"refusal": str(error)}
+        if (refusal := _agree(stance)) is not None:
             return fail(refusal, BAD_INPUT)
-        assert ready is not None
-        site = Site(cluster.from_leader(saved), _keeper(store))
-        status = _finish(ready, site, store)
+        site = Site(cluster.from_leader(saved), store.keep if store else lambda _: None)
+        status = _finish(plan, task, site, store)
     return int(cluster.from_leader({"status": b"%d" % status})["status"])
 
 
@@ -60,75 +53,52 @@ def fail(message: str, status: int) -> int:
     return status
 
 
-def _prepare(
-    stack: contextlib.ExitStack, plan: Config | grid.Grid, folder: Path | None, overwrite: bool
-) -> _Ready:
-    def check(fingerprint: workdir.Fingerprint) -> workdir.Fingerprint:
+def _prepare(plan: Plan, folder: Path | None, overwrite: bool) -> tuple[Task, workdir.Fingerprint]:
+    digest = plan_digest(plan)
+    inputs = {key: input_file(source) for key, source in plan.paths().items()}
+
+    def checked(data_digest: str | None, files: list[str]) -> workdir.Fingerprint:
+        fingerprint = workdir.Fingerprint(digest, data_digest, [*outputs.FILES, *files])
         if cluster.is_leader():
-            inputs = {key: input_file(source) for key, source in plan.paths().items()}
             workdir.protect(folder, fingerprint, inputs)
             workdir.check(folder, fingerprint, overwrite)
         return fingerprint
 
-    digest = config_digest(plan) if isinstance(plan, Config) else plan.digest()
-    # Most conflicts show before any data are read or moved to the device.
-    check(workdir.Fingerprint(digest, None, outputs.FILES))
-    if isinstance(plan, grid.Grid):
-        points, files = sweep.prepare(plan), [*outputs.FILES, *sweep.FILES]
-        fingerprint = check(workdir.Fingerprint(digest, points.data_digest, files))
-        run = functools.partial(sweep.run, points)
-        return _Ready(plan.points[0].config, plan.toml, fingerprint, points.notes, run)
-
-    stack.enter_context(_precision(plan.dtype))
-    experiment, job = experiments.EXPERIMENTS[plan.experiment], experiments.prepare(plan)
-    files = [*outputs.FILES, *experiment.files(job)]
-    fingerprint = check(workdir.Fingerprint(digest, job.data_digest, files))
-    ready = _Ready(
-        plan, plan.to_toml(), fingerprint, job.notes, lambda site, _: experiment.run(job, site)
-    )
-    return ready._replace(sharded=isinstance(job, Job) and job.sharded)
+    checked(None, [])  # Most conflicts show before any data are read or moved to the device.
+    task = sweep.prepare(plan) if plan.axes else experiments.prepare(plan.config)
+    return task, checked(task.data_digest, task.files)
 
 
-def _agree(ready: _Ready | None, refusal: str | None) -> str | None:
+def _agree(stance: dict[str, str]) -> str | None:
     """Any process's reason not to start."""
-    digests = "" if ready is None else f"{ready.fingerprint.config} {ready.fingerprint.data}"
-    parts = {"digests": digests, "sharded": str(ready and ready.sharded)}
-    parts |= {} if refusal is None else {"refusal": refusal}
-    found = cluster.exchange({k: text.encode(errors="replace") for k, text in parts.items()})
-    if refusal is not None:
-        return refusal
-    for index, parts_there in enumerate(found):
-        if "refusal" in parts_there:
-            return f"process {index}: {parts_there['refusal'].decode()}"
-    for index, parts_there in enumerate(found):
-        if parts_there["digests"] != found[0]["digests"]:
+    stances = cluster.exchange({key: text.encode(errors="replace") for key, text in stance.items()})
+    if "refusal" in stance:
+        return stance["refusal"]
+    for index, other in enumerate(stances):
+        if "refusal" in other:
+            return f"process {index}: {other['refusal'].decode()}"
+    for index, other in enumerate(stances):
+        if other["digests"] != stances[0]["digests"]:
             return f"process {index} has another config or other data than 0."
-        if parts_there["sharded"] != found[0]["sharded"]:
+        if other["sharded"] != stances[0]["sharded"]:
             return f"only one of processes 0 and {index} would shard the fit; set solver.shard."
     return None
 
 
-def _keeper(store: Store | None) -> Callable[[cluster.Parts], None]:
-    return lambda parts: store.keep(parts) if store is not None and parts else None
-
-
-def _finish(ready: _Ready, site: Site, store: Store | None) -> int:
-    for note in ready.notes * (store is not None):
-        print(f"{note}." if note.startswith("warning: ") else f"note: {note}.", file=sys.stderr)
-    if store is not None and site.saved:
-        print(f"note: continuing the run in {store.folder}.", file=sys.stderr)
-    draws = store is not None and any(file.endswith(".png") for file in ready.fingerprint.files)
+def _finish(plan: Plan, task: Task, site: Site, store: Store | None) -> int:
+    if store is not None:
+        _announce(plan, task, store.folder if site.saved else None)
     try:
-        with plots.preloading(draws):
+        with plots.preloading(store is not None and any(f.endswith(".png") for f in task.files)):
             start = time.perf_counter()
-            report = ready.run(site, store)
-            header = outputs.header(ready.config, time.perf_counter() - start)
+            report = task.run(site)
+            header = outputs.header(plan.config, time.perf_counter() - start)
         if store is None:
             return DONE
         with contextlib.suppress(OSError):  # A closed terminal or pipe must not cost the results.
             print(to_text(report))
-        title = outputs.title(ready.config, report)
-        store.finish(outputs.render(report, ready.toml, header, title))
+        title = outputs.title(plan.config, report)
+        store.finish(outputs.render(report, plan.toml, header, title))
     except BadDataError as error:
         return fail(str(error), BAD_INPUT)
     except OSError as error:
@@ -138,6 +108,14 @@ def _finish(ready: _Ready, site: Site, store: Store | None) -> int:
     for warning in report.warnings + report.shortfalls:
         print(f"warning: {warning}", file=sys.stderr)
     return NOT_CONVERGED if report.shortfalls else DONE
+
+
+def _announce(plan: Plan, task: Task, resumed: Path | None) -> None:
+    """What the user should hear before the work begins."""
+    first = next(iter(task.datasets.values()))
+    lines = reading.notes(task.datasets) + [f"warning: {x}" for x in unused.warnings(plan, first)]
+    for line in lines + [f"continuing the run in {resumed}"] * bool(resumed):
+        print(f"{line}." if line.startswith("warning: ") else f"note: {line}.", file=sys.stderr)
 
 
 @contextlib.contextmanager

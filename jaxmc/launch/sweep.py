@@ -1,6 +1,7 @@
-"""Running the points of a grid, each on one device."""
+"""Running the points of a sweep, each on one device."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import time
@@ -10,55 +11,43 @@ from typing import Any
 import jax
 
 from jaxmc.launch import experiments
-from jaxmc.launch.config.grid import Grid
+from jaxmc.launch.config.plan import Plan
 from jaxmc.launch.config.tables import BUILT_IN, Config, input_file
+from jaxmc.launch.experiments.task import Task
 from jaxmc.launch.reports import outputs, sweep_report
 from jaxmc.launch.reports.report import Report
 from jaxmc.launch.runtime import cache, progress
 from jaxmc.launch.runtime.cluster import Parts
 from jaxmc.launch.runtime.site import Site
 from jaxmc.launch.runtime.spread import Share
-from jaxmc.launch.runtime.store import Store
 from jaxmc.launch.runtime.workdir import POINTS, RESULTS
 
-FILES = [*sweep_report.FILES, POINTS]
 
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """A sweep that is ready to start. `digests` has that of each file that a point reads."""
-
-    grid: Grid
-    digests: dict[str, str]
-    notes: list[str]
-
-    @property
-    def data_digest(self) -> str:
-        """It tells which point reads which content, and under which key."""
-        points = (point.config.paths().items() for point in self.grid.points)
-        read = [{key: self.digests[source] for key, source in paths} for paths in points]
-        return hashlib.sha256(json.dumps(read, sort_keys=True).encode()).hexdigest()
-
-
-def prepare(grid: Grid) -> Job:
+def prepare(plan: Plan) -> Task:
     """Raises ValueError if no point can start, with the first one's reason."""
     reasons = []
-    for point in grid.points:
+    for point in plan.points:
         try:
             if point.config.solver.shard:
                 raise ValueError("solver.shard cannot be used in a sweep: a point has one device.")
             with jax.enable_x64(point.config.dtype == "float64"):
-                notes = experiments.prepare(_on_one_device(point.config)).notes
+                datasets = _on_one_device(point.config).datasets
+            break
         except ValueError as error:
             reasons.append(error)
-        else:
-            digests = {source: _digest(key, source) for key, source in grid.paths().items()}
-            return Job(grid, digests, notes)
-    raise reasons[0]
+    else:
+        raise reasons[0]
+    digests = {source: _digest(key, source) for key, source in plan.paths().items()}
+    # Which point reads which content, and under which key.
+    read = [{k: digests[source] for k, source in p.config.paths().items()} for p in plan.points]
+    digest = hashlib.sha256(json.dumps(read, sort_keys=True).encode()).hexdigest()
+    run = functools.partial(_run, plan, digests)
+    return Task(run, [*sweep_report.FILES, POINTS], datasets, digest)
 
 
-def _on_one_device(config: Config) -> Config:
-    return dataclasses.replace(config, solver=dataclasses.replace(config.solver, shard=False))
+def _on_one_device(config: Config) -> Task:
+    solver = dataclasses.replace(config.solver, shard=False)
+    return experiments.prepare(dataclasses.replace(config, solver=solver))
 
 
 def _digest(key: str, source: str) -> str:
@@ -71,36 +60,30 @@ def _digest(key: str, source: str) -> str:
         raise ValueError(f"{key} cannot be read ({error.strerror}).") from None
 
 
-def run(job: Job, site: Site, store: Store | None) -> Report:
-    """Runs the points that no earlier attempt finished. Only the leader has a `store`."""
-    grid = job.grid
-    names = [f"{index:0{len(str(len(grid.points) - 1))}}" for index in range(len(grid.points))]
+def _run(plan: Plan, digests: dict[str, str], site: Site) -> Report:
+    """Runs the points that no earlier attempt finished."""
+    total = len(plan.points)
+    configs = {f"{at:0{len(str(total - 1))}}": point.config for at, point in enumerate(plan.points)}
     results = {name: old for name, old in _results(site.saved).items() if "failure" not in old}
-    pending = [item for item in zip(names, grid.points, strict=True) if item[0] not in results]
+    pending = [name for name in configs if name not in results]
 
     def work(share: Share) -> None:
-        for name, point in pending[share.tasks]:
+        for name in pending[share.tasks]:
             cache.make_room()
-            files = _run_point(point.config, job.digests, site.for_point(name, share))
+            files = _run_point(configs[name], digests, site.for_point(name, share))
             share.send({f"{POINTS}/{name}/{file}": part for file, part in files.items()})
 
-    with progress.bar("sweep", total=len(names), unit="point") as update:
+    with progress.bar("sweep", total=total, unit="point") as update:
 
         def receive(parts: Parts) -> None:
-            finished = _results(parts)
-            site.save({name: part for name, part in parts.items() if "/" not in name})
-            if store is not None:
-                store.write({name: part for name, part in parts.items() if "/" in name})
-                for name in finished:
-                    store.forget(f"{site.prefix}-{name}")
-            results.update(finished)
-            update(len(results), len(names))
+            site.save(parts)
+            results.update(_results(parts))
+            update(len(results), total)
 
-        update(len(results), len(names))
+        update(len(results), total)
         site.spread(work, receive)
-    return sweep_report.report(
-        grid, {name: results[name] for name in names}, len(names) - len(pending)
-    )
+    in_order = {name: results[name] for name in configs}
+    return sweep_report.report(plan, in_order, resumed=total - len(pending))
 
 
 def _results(files: Parts) -> dict[str, dict[str, Any]]:
@@ -120,13 +103,12 @@ def _run_point(config: Config, digests: dict[str, str], site: Site) -> Parts:
 
     try:
         with jax.enable_x64(config.dtype == "float64"), progress.silenced():
-            job = experiments.prepare(_on_one_device(config))
+            task = _on_one_device(config)
             for key, source in config.paths().items():
                 if _digest(key, source) != digests[source]:
                     raise ValueError(f"{key}: {source} has changed since the sweep began.")
-            report = experiments.EXPERIMENTS[config.experiment].run(job, site)
-            remarks = {"warnings": report.warnings + report.shortfalls}
-            return files(report.extended(results=remarks))
+            report = task.run(site)
+            return files(report.extended(results={"warnings": report.warnings + report.shortfalls}))
     except Exception as error:
         cause = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
-        return files(Report(None, {"converged": False, "failure": cause}, {}, {}, [], []))
+        return files(Report({"converged": False, "failure": cause}))

@@ -14,7 +14,8 @@ import scipy.sparse
 import tomli_w
 
 from jaxmc.data.dataset import Dataset
-from jaxmc.launch.config.tables import FILES, TABLES, Config
+from jaxmc.launch.config.plan import Plan
+from jaxmc.launch.config.tables import TABLES, Config
 
 # What the first workdirs hashed even at its default. This record is closed: no key joins it.
 _FIRST_AT_TOP = ("experiment", "seed", "dtype")
@@ -28,15 +29,22 @@ _FIRST_KEYS = {
 _FIRST_IF_CHANGED = {"bounds": "risk delta draws"}
 
 
+def plan_digest(plan: Plan) -> str:
+    digests = [config_digest(point.config) for point in plan.points]
+    if not plan.axes:
+        return digests[0]
+    return hashlib.sha256(" ".join(["sweep", *digests]).encode()).hexdigest()
+
+
 def config_digest(config: Config) -> str:
     document = config.to_table()
     for field in dataclasses.fields(config):
         if field.name not in _FIRST_AT_TOP and getattr(config, field.name) == field.default:
             document.pop(field.name, None)
-    paths = [FILES[key] for key in config.paths()]
+    paths = config.paths()
     for name in TABLES:
         table, defaults = document.pop(name).to_table(), config.defaults(name)
-        table = {key: value for key, value in table.items() if (name, key) not in paths}
+        table = {key: value for key, value in table.items() if f"{name}.{key}" not in paths}
         table.pop("shard", None)  # Like the number of devices, it may change between attempts.
         changed = {key for key in table if table[key] != defaults.get(key)}
         if changed or name in _FIRST_KEYS:

@@ -1,14 +1,15 @@
 """The config's keys, their types and their defaults."""
 
 import dataclasses
-import functools
+import operator
 import typing
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import tomli_w
+from annotated_types import Ge, Interval
 
 from jaxmc import losses
 from jaxmc.data import bundled, scaling, synthetic
@@ -16,44 +17,50 @@ from jaxmc.data.options import ReadOptions
 from jaxmc.launch.config import composite, optimizers, schema
 from jaxmc.launch.config.schema import Count, File, Index, NonNegative, Positive
 
-_NormOrder = Annotated[float, "a number from 1 to 2", lambda value: 1 <= value <= 2]
-_FromTwo = Annotated[int, "a whole number from 2", lambda value: value >= 2]
-_Probability = Annotated[float, "a number above 0 and below 1", lambda value: 0 < value < 1]
-_Rate = Annotated[float, "a number from 0 to 1", lambda value: 0 <= value <= 1]
+_NormOrder = Annotated[float, "a number from 1 to 2", Interval(ge=1, le=2)]
+_FromTwo = Annotated[int, "a whole number from 2", Ge(2)]
+_Probability = Annotated[float, "a number above 0 and below 1", Interval(gt=0, lt=1)]
+_Rate = Annotated[float, "a number from 0 to 1", Interval(ge=0, le=1)]
 
-# The keys that each choice brings to [model], as (type, default). A key without one is required.
-_Keys = dict[str, tuple[Any, Any]]
+
+class Key(NamedTuple):
+    hint: Any
+    default: Any = None
 
 
 def _one_of(names: Iterable[str]) -> Any:
     return Literal[tuple(names)]
 
 
-_LOSS_KEYS: dict[str, _Keys] = {
-    name: {key: (float, value) for key, value in vars(loss()).items()}
+# The keys that each choice brings to [model]. One without a default is required.
+_LOSS_KEYS = {
+    name: {key: Key(float, value) for key, value in vars(loss()).items()}
     for name, loss in losses.BY_NAME.items()
-} | {"composite": {"psi": (_one_of(composite.PSI), None), "phi": (_one_of(composite.PHI), None)}}
-_GAMMA: _Keys = {"gamma": (Positive | Literal["scale"], "scale")}
-_BUDGET: _Keys = {"gram_budget": (NonNegative, 2e9)}
-_KERNEL_KEYS: dict[str, _Keys] = {
+} | {"composite": {"psi": Key(_one_of(composite.PSI)), "phi": Key(_one_of(composite.PHI))}}
+_GAMMA = {"gamma": Key(Positive | Literal["scale"], "scale")}
+_BUDGET = {"gram_budget": Key(NonNegative, 2e9)}
+_KERNEL_KEYS = {
     "none": {},
     "linear": _BUDGET,
     "rbf": _GAMMA | _BUDGET,
-    "polynomial": {"degree": (Count, 3), "coef0": (NonNegative, 1.0)} | _GAMMA | _BUDGET,
+    "polynomial": {"degree": Key(Count, 3), "coef0": Key(NonNegative, 1.0)} | _GAMMA | _BUDGET,
     "precomputed": {},
 }
 BUILT_IN = (*bundled.NAMES, synthetic.NAME)
 MODEL_CHOICES = {"loss": _LOSS_KEYS, "kernel": _KERNEL_KEYS}
-_annotations: Any = functools.cache(functools.partial(typing.get_type_hints, include_extras=True))
 
 
 class Table:
     """A TOML table. Its dataclass fields are keys; `parameters` holds those a choice brings."""
 
     @classmethod
-    def hints(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The type of each key that the table accepts, given the choices among its `values`."""
-        return {key: hint for key, hint in _annotations(cls).items() if key != "parameters"}
+    def accepted(cls: Any, values: Mapping[str, Any]) -> dict[str, Key]:
+        """The keys that the table takes, given the choices among its `values`."""
+        return {
+            field.name: Key(field.type, getattr(cls, field.name, None))
+            for field in dataclasses.fields(cls)
+            if field.name != "parameters" and not dataclasses.is_dataclass(field.type)
+        }
 
     def to_table(self: Any) -> dict[str, Any]:
         """The keys that are set."""
@@ -106,34 +113,30 @@ class ModelConfig(Table):
     parameters: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def hints(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        hints = super().hints(values)
-        for key, choices in MODEL_CHOICES.items():
-            given = values.get(key, getattr(cls, key))
-            keys = choices[schema.convert(f"model.{key}", given, _one_of(choices))]
-            hints |= {name: hint for name, (hint, _) in keys.items()}
-        return hints
+    def accepted(cls, values: Mapping[str, Any]) -> dict[str, Key]:
+        keys = super().accepted(values)
+        for name, choices in MODEL_CHOICES.items():
+            chosen = values.get(name, keys[name].default)
+            keys |= choices[schema.convert(f"model.{name}", chosen, _one_of(choices))]
+        return keys
 
     def __post_init__(self) -> None:
         if self.C is not None and self.lam is not None:
             raise ValueError("model.C and model.lam are both set; keep one, as C = 1/(lam·n).")
         # The resolved config records the defaults of the loss and the kernel too.
-        for key, (hint, default) in self.chosen_keys().items():
+        for key, (hint, default) in (_LOSS_KEYS[self.loss] | _KERNEL_KEYS[self.kernel]).items():
             if self.parameters.setdefault(key, default) is None:
                 raise ValueError(
                     f'model.loss = "{self.loss}" needs model.{key}: {schema.describe(hint)}.'
                 )
         self.make_loss()
 
-    def chosen_keys(self) -> _Keys:
-        """The keys that the loss and the kernel bring."""
-        return _LOSS_KEYS[self.loss] | _KERNEL_KEYS[self.kernel]
+    def loss_parameters(self) -> dict[str, Any]:
+        return {key: self.parameters[key] for key in _LOSS_KEYS[self.loss]}
 
     def make_loss(self) -> losses.Loss:
-        parameters = {key: self.parameters[key] for key in _LOSS_KEYS[self.loss]}
-        if self.loss == "composite":
-            return composite.make_composite(**parameters)
-        return losses.BY_NAME[self.loss](**parameters)
+        make = composite.make_composite if self.loss == "composite" else losses.BY_NAME[self.loss]
+        return make(**self.loss_parameters())
 
     def kernel_parameters(self) -> dict[str, Any]:
         return {
@@ -159,16 +162,18 @@ class SolverConfig(Table):
     parameters: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def hints(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        hints = super().hints(values)
-        method = schema.convert("solver.method", values.get("method", cls.method), hints["method"])
-        if method != "primal":
-            del hints["optimizer"]
-            return hints
+    def accepted(cls, values: Mapping[str, Any]) -> dict[str, Key]:
+        keys = super().accepted(values)
+        method = values.get("method", cls.method)
+        if schema.convert("solver.method", method, keys["method"].hint) != "primal":
+            del keys["optimizer"]
+            return keys
         if "optimizer" not in values:
             raise ValueError('solver.method = "primal" needs solver.optimizer, such as "lbfgs".')
         optimizer = schema.convert("solver.optimizer", values["optimizer"], str)
-        return hints | optimizers.parameter_hints(optimizer)
+        return keys | {
+            key: Key(hint) for key, hint in optimizers.parameter_hints(optimizer).items()
+        }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,7 +211,7 @@ class ExpectedRiskConfig(Table):
 
 # The tables that a resolved config spells out. It has any other only if that sets something.
 _FITTING = ("data", "model", "solver", "loo", "bounds")
-_EXPERIMENT_TABLES = {
+EXPERIMENT_TABLES = {
     "fit": _FITTING,
     "leave_one_out": _FITTING,
     "select": ("data", "model", "solver", "bounds", "select"),
@@ -217,7 +222,7 @@ _EXPERIMENT_TABLES = {
     "consistency": ("data", "model", "solver"),
     "complexity": ("data", "model", "bounds"),
 }
-_Experiment: Any = _one_of(_EXPERIMENT_TABLES)
+_Experiment: Any = _one_of(EXPERIMENT_TABLES)
 # Keys of which a config has at most one.
 RIVALS = [
     ("model.C", "model.lam"),
@@ -304,24 +309,29 @@ class Config(Table):
             if f"data.{key}" in given and self.synthetic.probabilities:
                 raise ValueError(f"data.{key} cannot be used with synthetic.probabilities.")
 
+    @property
+    def selects_by_rows(self) -> bool:
+        """Whether it is a selection by leave-one-out."""
+        other = self.select.folds or self.data.validation or self.data.validation_rows
+        return self.experiment == "select" and not other
+
     def defaults(self, name: str) -> dict[str, Any]:
         """The defaults of a table's keys, for this experiment, loss and kernel."""
-        table = TABLES[name]().to_table()
-        if name == "model":
-            table |= {key: default for key, (_, default) in self.model.chosen_keys().items()}
+        keys = TABLES[name].accepted(getattr(self, name).to_table())
+        table = {name: key.default for name, key in keys.items() if key.default is not None}
         return table | {"risk": self.experiment == "fit"} if name == "bounds" else table
 
     def paths(self) -> dict[str, str]:
         """The files that the config names, by key."""
-        found = {key: getattr(getattr(self, table), name) for key, (table, name) in FILES.items()}
-        return {key: path for key, path in found.items() if isinstance(path, str)}
+        values = {key: operator.attrgetter(key)(self) for key in FILES}
+        return {key: path for key, path in values.items() if isinstance(path, str)}
 
     def to_toml(self) -> str:
         """A config file that gives this config again."""
         document = self.to_table()
         for name in TABLES:
             document[name] = document[name].to_table()
-            is_used = name in _EXPERIMENT_TABLES[self.experiment]
+            is_used = name in EXPERIMENT_TABLES[self.experiment]
             is_used |= name == self.data.train == synthetic.NAME
             if not is_used and document[name] == self.defaults(name):
                 del document[name]
@@ -329,11 +339,14 @@ class Config(Table):
 
 
 TABLES: dict[str, Any] = {
-    key: hint for key, hint in Config.hints({}).items() if dataclasses.is_dataclass(hint)
+    field.name: field.type
+    for field in dataclasses.fields(Config)
+    if dataclasses.is_dataclass(field.type)
 }
+# The type of each key that can name a file.
 FILES = {
-    f"{name}.{key}": (name, key)
-    for name, cls in TABLES.items()
-    for key, hint in cls.hints({}).items()
-    if File in typing.get_args(hint)
+    f"{table}.{name}": key.hint
+    for table, cls in TABLES.items()
+    for name, key in cls.accepted({}).items()
+    if File in typing.get_args(key.hint)
 }

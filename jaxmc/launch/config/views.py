@@ -2,19 +2,19 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxmc.launch.config import schema
+import tomli_w
+
+from jaxmc.launch.config import keys, schema
 from jaxmc.launch.config.tables import Table
-
-_Value = bool | int | float | str
 
 
 @dataclasses.dataclass(frozen=True)
 class Summary(Table):
     over: str = "seed"
     columns: list[str] | None = None
-    baseline: dict[str, _Value] | None = None
+    baseline: dict[str, bool | int | float | str] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,88 +33,64 @@ class Figure(Table):
 TABLES: dict[str, Any] = {"summary": Summary, "figure": Figure}
 
 
-@dataclasses.dataclass(frozen=True)
-class Views:
-    summary: Summary
-    figure: Figure
+class Views(NamedTuple):
+    summary: Summary = Summary()
+    figure: Figure = Figure()
 
-    def to_tables(self) -> dict[str, Any]:
-        """Those that set anything."""
-        tables = vars(self).items()
-        return {name: table.to_table() for name, table in tables if table != TABLES[name]()}
-
-
-def take(file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
-    """Removes the keys of both tables from a file's values and the flags, and returns them."""
-    values: dict[str, Any] = {}
-    for name in TABLES:
-        if not isinstance(table := file.pop(name, {}), dict):
-            raise ValueError(f"{name} must be a table, written [{name}], not {table!r}.")
-        values |= {f"{name}.{key}": value for key, value in table.items()}
-    return values | {key: flags.pop(key) for key in list(flags) if key.split(".")[0] in TABLES}
+    def to_toml(self) -> str:
+        """The tables that set anything."""
+        tables = dict(zip(TABLES, self, strict=True)).items()
+        return tomli_w.dumps({name: t.to_table() for name, t in tables if t != TABLES[name]()})
 
 
 def build(
-    values: Mapping[str, Any], axes: Mapping[str, list[Any]], ended: Collection[str]
-) -> Views:
-    """What refers to an `ended` axis, one of the file's that a flag has fixed, is dropped.
+    settings: keys.Settings, axes: Mapping[str, list[Any]], ended: Collection[str]
+) -> tuple[Views, dict[str, str]]:
+    """The views, and the keys left out of them since a flag has `ended` an axis that they need.
 
     Raises:
         ValueError: naming the key and the cause.
     """
-    hints = {f"{n}.{key}": hint for n, cls in TABLES.items() for key, hint in cls.hints({}).items()}
-    given: dict[str, dict[str, Any]] = {name: {} for name in TABLES}
-    for key, value in values.items():
-        if key not in hints:
-            nearest = schema.nearest(key, hints)
-            raise ValueError(f"{key} is not a config key; the nearest valid one is {nearest}.")
-        table, name = key.split(".")
-        given[table][name] = schema.convert(key, _undotted(value), hints[key])
+    settings = {key: _undotted(value) for key, value in settings.items()}
+    settings = keys.validated(settings, keys.accepted({}, TABLES))
+    if settings.get("summary.over") == Summary.over:  # A resolved config has it without the axis.
+        del settings["summary.over"]
+    dropped = set() if axes else set(settings)
+    for key in ("summary.over", "summary.baseline", "figure.panels", "figure.x"):
+        named = settings.get(key, ())
+        for axis in [named] if isinstance(named, str) else named:
+            if axis in ended:
+                dropped |= {k for k in settings if k.startswith(key.removesuffix(".x"))}
+            elif axes and axis not in axes:
+                raise ValueError(f"{key} names {axis}, and the sweep's axes are {', '.join(axes)}.")
+    document = keys.nested(keys.without(settings, dropped))
+    views = Views(*(table(**document.get(name, {})) for name, table in TABLES.items()))
+    _check(views, axes)
+    return views, dict.fromkeys(sorted(dropped), "a flag has fixed an axis that it needs")
 
-    def is_swept(key: str, axis: str) -> bool:
-        if axis not in axes and axis not in ended:
-            raise ValueError(f"{key} names {axis}, and the sweep's axes are {', '.join(axes)}.")
-        return axis in axes
 
-    summary, figure = given["summary"], given["figure"]
-    if "over" in summary and not is_swept("summary.over", summary["over"]):
-        del summary["over"]
-    over = summary.get("over", Summary.over)
-    for axis, value in summary.get("baseline", {}).items():
-        if not is_swept("summary.baseline", axis):
-            summary.pop("baseline", None)
-        elif axis == over:
+def _check(views: Views, axes: Mapping[str, list[Any]]) -> None:
+    over, figure = views.summary.over, views.figure
+    for axis, value in (views.summary.baseline or {}).items():
+        if axis == over:
             raise ValueError(f"summary.baseline names {axis}, which the summary is a mean over.")
-        elif value not in axes[axis]:
+        if value not in axes[axis]:
             options = ", ".join(map(str, axes[axis]))
             raise ValueError(f"summary.baseline has {axis} = {value!r}; it takes {options}.")
-    if figure:
-        _check_figure(Figure(**figure), over)
-        if "panels" in figure and not is_swept("figure.panels", figure["panels"]):
-            del figure["panels"]
-        if not is_swept("figure.x", figure["x"]):
-            figure = {}
-    return Views(Summary(**summary), Figure(**figure))
-
-
-def _check_figure(figure: Figure, over: str) -> None:
+    if figure == Figure():
+        return
     if figure.x is None or figure.y is None:
         raise ValueError("a figure needs figure.x, an axis, and figure.y, columns of sweep.csv.")
     if over in (figure.x, figure.panels) or figure.x == figure.panels:
         raise ValueError(f"figure.x, figure.panels and summary.over ({over}) must all differ.")
     for name in set(figure.log or ()) - {"x", *figure.rows()}:
-        options = ", ".join(["x", *figure.rows()])
-        raise ValueError(f"figure.log has {name!r}; it takes {options}.")
+        raise ValueError(f"figure.log has {name!r}; it takes {', '.join(['x', *figure.rows()])}.")
 
 
 def _undotted(value: Any) -> Any:
     """TOML reads an unquoted model.loss as a table within the table."""
-    if isinstance(value, schema.FlagValue) and isinstance(value.readings()[0], dict):
-        value = value.readings()[0]
-    if not isinstance(value, dict):
-        return value
-    found: dict[str, Any] = {}
-    for key, item in value.items():
-        inner = _undotted(item) if isinstance(item, dict) else None
-        found |= {key: item} if inner is None else {f"{key}.{k}": v for k, v in inner.items()}
-    return found
+    if isinstance(value, schema.FlagValue) and isinstance(value.parsed(), dict):
+        value = value.parsed()
+    while isinstance(value, dict) and any(isinstance(item, dict) for item in value.values()):
+        value = keys.dotted(value, value)
+    return value

@@ -6,19 +6,20 @@ import warnings
 import numpy as np
 
 from jaxmc import selection
+from jaxmc.launch.config import Config
 from jaxmc.launch.experiments import held_out, leave_one_out
-from jaxmc.launch.inputs.job import Job, prepare
+from jaxmc.launch.experiments.task import Task
+from jaxmc.launch.inputs.job import Job, make_job
 from jaxmc.launch.reports import plots
 from jaxmc.launch.reports.report import Report
 from jaxmc.launch.runtime.site import Site
 
-__all__ = ["files", "prepare", "run"]
-
 _SHOWN = 10
 
 
-def files(job: Job) -> list[str]:
-    return [*leave_one_out.files(job), "audit.csv", "audit.png"]
+def prepare(config: Config) -> Task:
+    job = make_job(config)
+    return Task.of(job, run, *leave_one_out.files(job), "audit.csv", "audit.png")
 
 
 def run(job: Job, site: Site) -> Report:
@@ -26,18 +27,18 @@ def run(job: Job, site: Site) -> Report:
     measured, train = held_out.measure(job, site), job.train
     # The report of leave-one-out already names the rows that fell short.
     with warnings.catch_warnings(action="ignore", category=selection.SelectionWarning):
-        found = selection.audit(job.problem, measured.loo)
-    columns = {"rank": np.arange(1, len(found.rows) + 1)} | train.identify(found.rows)
-    columns["suggested"] = train.names(found.suggested, found.rows)
+        audit = selection.audit(job.problem, measured.loo)
+    columns = {"rank": np.arange(1, len(audit.rows) + 1)} | train.identify(audit.rows)
+    columns["suggested"] = train.names(audit.suggested, audit.rows)
     texts = {name: list(map(str, column[:_SHOWN])) for name, column in columns.items()}
-    texts["margin"] = [f"{margin:.3g}" for margin in found.margin[:_SHOWN]]
+    texts["margin"] = [f"{margin:.3g}" for margin in audit.margin[:_SHOWN]]
     for name in ("margin", "margin_error", "disputed", "certified"):
-        columns[name] = getattr(found, name)
-    disputed = int(found.disputed.sum())
+        columns[name] = getattr(audit, name)
+    disputed = int(audit.disputed.sum())
     return leave_one_out.report_on(job, measured).extended(
         results={"num_disputed": disputed},
         tables={"audit.csv": columns},
-        plots={"audit.png": functools.partial(plots.ranked_margins, audit=found)},
+        plots={"audit.png": functools.partial(plots.ranked_margins, audit=audit)},
         summary=[("audit", f"{disputed:,} labels are disputed by the fit without their row")],
         details=[[list(texts), *zip(*texts.values(), strict=True)]],
     )

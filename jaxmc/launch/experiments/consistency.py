@@ -9,44 +9,45 @@ import numpy as np
 import scipy.sparse
 
 import jaxmc
+from jaxmc.launch.config import Config
 from jaxmc.launch.experiments import fit
+from jaxmc.launch.experiments.task import Task
 from jaxmc.launch.inputs.examples import Examples, margins, rate
-from jaxmc.launch.inputs.job import Job
-from jaxmc.launch.inputs.job import prepare_rows as prepare
+from jaxmc.launch.inputs.job import Job, make_job_of_rows
 from jaxmc.launch.reports import description
 from jaxmc.launch.reports.report import Report, numbers
 from jaxmc.launch.runtime.site import Site
 from jaxmc.loo._ball import Ball
 from jaxmc.selection._path import _exact_scores
 
-__all__ = ["files", "prepare", "run"]
 
-
-def files(job: Job) -> list[str]:
-    return []
+def prepare(config: Config) -> Task:
+    return Task.of(make_job_of_rows(config), run)
 
 
 def run(job: Job, site: Site) -> Report:
     """The gaps between scores, as means over the rows, and what the certificate proves of them."""
-    del site
     solution, weights = fit.solve(job), job.train.weights
     ball = jax.device_get(_scores(job.problem, solution))
     bayes = _bayes_classes(job.train)
     lead = margins(ball.scores, bayes)
-    found = {
+    values = {
         "lead": rate(lead, weights),
         "spread": rate(np.ptp(ball.scores, axis=1), weights),
         "score_error": float(ball.score_error.max()),
         "proved_share": rate(lead > ball.score_error, weights),
     }
     report = description.outline(job, solution)
-    return report.extended(results={"consistency": found}, details=[numbers(found)])
+    return report.extended(results={"consistency": values}, details=[numbers(values)])
 
 
 @jax.jit
 def _scores(problem: jaxmc.Problem, solution: jaxmc.Solution) -> Ball:
-    found = problem.certify(solution.params, solution.dual)
-    ball, sound = _exact_scores(problem, found), found.convex & jnp.isfinite(solution.gap)
+    certificate = problem.certify(solution.params, solution.dual)
+    ball, sound = (
+        _exact_scores(problem, certificate),
+        certificate.convex & jnp.isfinite(solution.gap),
+    )
     return ball._replace(score_error=jnp.where(sound, ball.score_error, jnp.inf))
 
 

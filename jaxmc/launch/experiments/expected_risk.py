@@ -16,9 +16,9 @@ import jaxmc
 from jaxmc.bounds._facts import Fit
 from jaxmc.launch.config import Config
 from jaxmc.launch.experiments import fit
-from jaxmc.launch.inputs import job as jobs
+from jaxmc.launch.experiments.task import Task
 from jaxmc.launch.inputs.examples import margins, rate
-from jaxmc.launch.inputs.job import Job
+from jaxmc.launch.inputs.job import Job, make_job_of_rows
 from jaxmc.launch.reports import description, fits
 from jaxmc.launch.reports.report import Report, numbers
 from jaxmc.launch.runtime.site import Site
@@ -26,23 +26,18 @@ from jaxmc.launch.runtime.site import Site
 _LOSSES = ("sum_hinge", "max_hinge", "lq_hinge", "max_ent")
 
 
-def prepare(config: Config) -> Job:
+def prepare(config: Config) -> Task:
     """Refuses what the theorems do not cover."""
     model = config.model
     if model.loss not in _LOSSES:
         raise ValueError(f"Zhang's theorems need model.loss to be one of {', '.join(_LOSSES)}.")
     if model.norm_order != 2 or model.class_cost or model.class_weight:
         raise ValueError("Zhang's theorems take no model.norm_order, class_cost or class_weight.")
-    return jobs.prepare_rows(config)
-
-
-def files(job: Job) -> list[str]:
-    return [fits.FILE]
+    return Task.of(make_job_of_rows(config), run, fits.FILE)
 
 
 def run(job: Job, site: Site) -> Report:
     """One training set. The theorems are about the mean over seeds."""
-    del site
     model, size = job.config.model, job.config.expected_risk.draws
     C = model.C or 1 / (float(model.lam or 0) * size)
     shares = job.train.weights / job.train.weights.sum()
@@ -51,10 +46,10 @@ def run(job: Job, site: Site) -> Report:
     whole = _weighted(job, (size + 1) * shares, C)
     fitted, best = description.Fitted.of(sample, fit.solve(sample)), fit.solve(whole)
 
-    found = _risks(job, job.train.scores(fitted.model)) | _right_sides(whole, best, C, size)
-    found["slack"] = found["bound"] - found["risk"]
+    values = _risks(job, job.train.scores(fitted.model)) | _right_sides(whole, best, C, size)
+    values["slack"] = values["bound"] - values["risk"]
     report = description.outline(sample, fitted.solution)
-    report = report.extended(results={"expected_risk": found}, details=[numbers(found)])
+    report = report.extended(results={"expected_risk": values}, details=[numbers(values)])
     return fits.with_further_fit(report, "distribution", best)
 
 
@@ -85,12 +80,12 @@ def _losses(loss: Any, scores: jax.Array, labels: jax.Array) -> jax.Array:
 def _right_sides(whole: Job, best: jaxmc.Solution, C: float, size: int) -> dict[str, float]:
     facts, loss = Fit(whole.problem, best, None).facts, whole.problem.loss
     objective, kappa = float(facts.objective), C * float(facts.squared_reach)
-    found = {"objective": objective, "kappa": kappa}
+    values = {"objective": objective, "kappa": kappa}
     if isinstance(loss, jaxmc.MaxEnt):  # Theorem 3.1
         penalty = -kappa * math.expm1(-whole.config.model.parameters["scale"] * objective)
-        return found | {"penalty": penalty, "bound": objective + penalty}
-    found["bound"] = max(1 + kappa, 2 * kappa) * objective  # Theorem 2.1
+        return values | {"penalty": penalty, "bound": objective + penalty}
+    values["bound"] = max(1 + kappa, 2 * kappa) * objective  # Theorem 2.1
     if kappa >= 1 and np.isfinite(facts.separator):  # Corollary 2.1
-        found["squared_norm"] = float(facts.separator)
-        found["separable_bound"] = float(facts.squared_reach * facts.separator) / (size + 1)
-    return found
+        values["squared_norm"] = float(facts.separator)
+        values["separable_bound"] = float(facts.squared_reach * facts.separator) / (size + 1)
+    return values

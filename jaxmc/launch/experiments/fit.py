@@ -6,9 +6,11 @@ from collections.abc import Callable
 import jax
 
 import jaxmc
+from jaxmc.launch.config import Config
 from jaxmc.launch.experiments.assessment import assess
+from jaxmc.launch.experiments.task import Task
 from jaxmc.launch.inputs import sharding
-from jaxmc.launch.inputs.job import Job, prepare
+from jaxmc.launch.inputs.job import Job, make_job
 from jaxmc.launch.reports import description, plots
 from jaxmc.launch.reports.report import Report
 from jaxmc.launch.runtime import progress
@@ -16,7 +18,10 @@ from jaxmc.launch.runtime.site import Site
 from jaxmc.solvers import Solution
 from jaxmc.solvers._sharded import solve_sharded
 
-__all__ = ["files", "prepare", "run"]
+
+def prepare(config: Config) -> Task:
+    job = make_job(config)
+    return Task.of(job, run, *files(job))
 
 
 def files(job: Job) -> list[str]:
@@ -25,7 +30,6 @@ def files(job: Job) -> list[str]:
 
 def run(job: Job, site: Site) -> Report:
     """Fits the model, and reports on each training example."""
-    del site
     solution = solve(job)
     with sharding.whole_problem(job.sharded):
         report = report_on(job, solution)
@@ -48,10 +52,10 @@ def solve(job: Job) -> Solution:
 def report_on(job: Job, solution: Solution) -> Report:
     """The report on a solution of the job's problem."""
     fitted = description.Fitted.of(job, solution)
-    found = assess(job, fitted, with_proof=True)
-    columns = job.train.outcome(found.prediction)
-    columns |= {"margin": found.margin, "loss": found.loss, "certified": found.certified}
-    return description.describe(job, fitted, found.prediction).extended(
+    assessed = assess(job, fitted, with_proof=True)
+    columns = job.train.outcome(assessed.prediction)
+    columns |= {"margin": assessed.margin, "loss": assessed.loss, "certified": assessed.certified}
+    return description.describe(job, fitted, assessed.prediction).extended(
         tables={"rows.csv": columns},
-        plots={"margins.png": functools.partial(plots.training_margins, margin=found.margin)},
+        plots={"margins.png": functools.partial(plots.training_margins, margin=assessed.margin)},
     )

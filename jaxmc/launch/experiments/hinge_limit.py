@@ -14,30 +14,25 @@ from jax import Array
 import jaxmc
 from jaxmc.launch.config import Config
 from jaxmc.launch.experiments import fit
-from jaxmc.launch.inputs import job as jobs
+from jaxmc.launch.experiments.task import Task
 from jaxmc.launch.inputs.examples import rate
-from jaxmc.launch.inputs.job import Job
+from jaxmc.launch.inputs.job import Job, make_job_of_rows
 from jaxmc.launch.reports import description, fits
 from jaxmc.launch.reports.report import Report, numbers
 from jaxmc.launch.runtime.site import Site
 
 
-def prepare(config: Config) -> Job:
+def prepare(config: Config) -> Task:
     model = config.model
     if model.loss != "max_ent" or model.parameters["margin"] != 1:
         raise ValueError('the max hinge is the limit of model.loss = "max_ent" with margin = 1.')
     if model.norm_order == 1:
         raise ValueError("at model.norm_order = 1 the solutions need not be unique; use 1.01.")
-    return jobs.prepare_rows(config)
-
-
-def files(job: Job) -> list[str]:
-    return [fits.FILE]
+    return Task.of(make_job_of_rows(config), run, fits.FILE)
 
 
 def run(job: Job, site: Site) -> Report:
     """Fits both losses, and compares the solutions."""
-    del site
     problem, model = job.problem, job.config.model
     limit = dataclasses.replace(job, problem=dataclasses.replace(problem, loss=jaxmc.MaxHinge()))
     solution, hinge = fit.solve(job), fit.solve(limit)
@@ -46,7 +41,7 @@ def run(job: Job, site: Site) -> Report:
     most = mean_weight * math.log(problem.num_classes) / model.parameters["scale"]
     modulus = float(problem.lam) * (model.norm_order - 1)
     own, other = (job.train.predict(description.Fitted.of(job, s).model) for s in (solution, hinge))
-    found = {
+    values = {
         "excess": float(solution.primal_value - hinge.primal_value),
         "hinge_excess": value - float(hinge.primal_value),
         "excess_bound": most,
@@ -57,7 +52,7 @@ def run(job: Job, site: Site) -> Report:
         "disagreement": rate(own != other, job.train.weights),
     }
     report = description.outline(job, solution)
-    report = report.extended(results={"hinge_limit": found}, details=[numbers(found)])
+    report = report.extended(results={"hinge_limit": values}, details=[numbers(values)])
     return fits.with_further_fit(report, "max_hinge", hinge)
 
 

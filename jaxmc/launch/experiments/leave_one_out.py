@@ -7,15 +7,15 @@ import jax
 import numpy as np
 
 from jaxmc import bounds
+from jaxmc.launch.config import Config
 from jaxmc.launch.experiments import held_out
 from jaxmc.launch.experiments.assessment import assess
+from jaxmc.launch.experiments.task import Task
 from jaxmc.launch.inputs.examples import rate
-from jaxmc.launch.inputs.job import Job, prepare
+from jaxmc.launch.inputs.job import Job, make_job
 from jaxmc.launch.reports import description, plots
 from jaxmc.launch.reports.report import Report, format_interval
 from jaxmc.launch.runtime.site import Site
-
-__all__ = ["files", "prepare", "run"]
 
 _COLUMNS = (
     "margin",
@@ -28,6 +28,11 @@ _COLUMNS = (
     "distance",
     "distance_error",
 )
+
+
+def prepare(config: Config) -> Task:
+    job = make_job(config)
+    return Task.of(job, run, *files(job))
 
 
 def files(job: Job) -> list[str]:

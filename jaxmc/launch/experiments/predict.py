@@ -1,6 +1,7 @@
 """The `predict` experiment: a saved model on a new file, with or without labels."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from jaxmc.data.precomputed import Columns
 from jaxmc.launch.config import Config
 from jaxmc.launch.config.digests import data_digest
 from jaxmc.launch.config.tables import input_file
+from jaxmc.launch.experiments.task import Task
 from jaxmc.launch.inputs import reading
 from jaxmc.launch.inputs.examples import Examples, best
 from jaxmc.launch.inputs.kinds import Grouped, Lists, Sequences, make_examples
@@ -24,17 +26,7 @@ from jaxmc.models._model import Model, Scaling
 _LINES = {"lists": ["candidates.csv"], "sequences": ["tokens.csv"]}
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Job:
-    """Scaled examples, and the model without its scaling."""
-
-    model: Model
-    examples: Examples
-    data_digest: str
-    notes: list[str]
-
-
-def prepare(config: Config) -> Job:
+def prepare(config: Config) -> Task:
     """Loads the model, and gives `data.test` its features.
 
     Raises:
@@ -67,21 +59,15 @@ def prepare(config: Config) -> Job:
     check_memory([data], len(classes), dense_for)
     dtype = np.result_type(model.params.dtype, np.float32).name
     examples = make_examples("test", data, classes, scaling, bool(dense_for), dtype)
-    notes = reading.notes({"test": data})
     if isinstance(model.loss, jaxmc.MaxEnt) and model.cost_sensitive:
-        notes.append("a model with a margin and with costs or sequences gives no probabilities")
-    digest = data_digest({"test": data}, path.read_bytes())
-    return Job(dataclasses.replace(model, scaling=None), examples, digest, notes)
+        data = data.with_note("a margin with costs or sequences gives no probabilities")
+    files = ["rows.csv", *_LINES.get(kind, ())]
+    task = functools.partial(run, dataclasses.replace(model, scaling=None), examples, files)
+    return Task(task, files, {"test": data}, data_digest({"test": data}, path.read_bytes()))
 
 
-def files(job: Job) -> list[str]:
-    return ["rows.csv", *_LINES.get(job.examples.data.kind, ())]
-
-
-def run(job: Job, site: Site) -> Report:
-    """Predicts each example, and counts the errors among those that have labels."""
-    del site
-    model, examples = job.model, job.examples
+def run(model: Model, examples: Examples, files: list[str], site: Site) -> Report:
+    """Predicts each scaled example, and counts the errors among those that have labels."""
     probabilities = None
     if isinstance(model.loss, jaxmc.MaxEnt) and not model.cost_sensitive:
         probabilities = np.asarray(jaxmc.probabilities(model, examples.arrange(examples.x)))
@@ -102,7 +88,7 @@ def run(job: Job, site: Site) -> Report:
         "loss": model.loss.name,
     }
     summary = [("data", description.count_line(examples.counts())), ("model", model.loss.name)]
-    report = Report(None, results, dict(zip(files(job), tables, strict=True)), {}, summary, [])
+    report = Report(results, tables=dict(zip(files, tables, strict=True)), summary=summary)
     if examples.data.labels is None:
         return report
     return description.with_errors(report, "test", examples.errors(prediction))

@@ -29,29 +29,30 @@ class Job:
     """A run that is ready to start.
 
     Attributes:
+        sets: "train", and "test" and "validation" if there are any.
         sharded: whether the fit's rows are split over all devices.
         kernel: with its gamma as a number, and without the intercept; None for a linear model.
         rows: the indices of the examples to leave out, ascending; None is all.
         columns: where a precomputed kernel's files hold the training rows, and otherwise None.
-        notes: for the log.
     """
 
     config: Config
     problem: FlatProblem
     solver: solvers.Solver | None
     sharded: bool
-    train: Examples
-    test: Examples | None
-    validation: Examples | None
+    sets: dict[str, Examples]
     scaling: Scaling
     kernel: kernels.Kernel | None
     rows: np.ndarray | None
     columns: precomputed.Columns | None
     data_digest: str
-    notes: list[str]
+
+    @property
+    def train(self) -> Examples:
+        return self.sets["train"]
 
 
-def prepare(config: Config) -> Job:
+def make_job(config: Config) -> Job:
     """Reads and scales the data, and builds the problem and the solver.
 
     Raises:
@@ -61,11 +62,11 @@ def prepare(config: Config) -> Job:
         if tol is not None:
             as_scalar(tol, f"{key} in {config.dtype}", config.dtype)
     solver, kernel = make_solver(config), make_kernel(config.model)
-    found = reading.read_inputs(config)
-    data, classes, columns = found.datasets["train"], found.classes, found.columns
+    inputs = reading.read_inputs(config)
+    data, classes, columns = inputs.datasets["train"], inputs.classes, inputs.columns
     _require_keys(config, data)
     dense_for = "kernel" if kernel else "standard" if config.data.scale == "standard" else None
-    check_memory(list(found.datasets.values()), len(classes), dense_for)
+    check_memory(list(inputs.datasets.values()), len(classes), dense_for)
 
     # A kernel's intercept is K + 1, as a constant column would not change an RBF at all. In a
     # list it would cancel.
@@ -74,7 +75,7 @@ def prepare(config: Config) -> Job:
     scaling = fit_scaling(data.x, config.data.scale, constant, weights)
     sets = {
         key: make_examples(key, dataset, classes, scaling, bool(dense_for), config.dtype)
-        for key, dataset in found.datasets.items()
+        for key, dataset in inputs.datasets.items()
     }
     rows, kernel = _choose_rows(config, data), fit_gamma(kernel, sets["train"].x, weights)
     sharded = sharding.is_wanted(config, sets["train"])
@@ -87,21 +88,18 @@ def prepare(config: Config) -> Job:
         problem=problem,
         solver=solver,
         sharded=sharded,
-        train=sets["train"],
-        test=sets.get("test"),
-        validation=sets.get("validation"),
+        sets=sets,
         scaling=scaling,
         kernel=kernel,
         rows=rows,
         columns=columns,
-        data_digest=data_digest(found.datasets, layout),
-        notes=reading.notes(found.datasets),
+        data_digest=data_digest(inputs.datasets, layout),
     )
 
 
-def prepare_rows(config: Config) -> Job:
+def make_job_of_rows(config: Config) -> Job:
     """For an experiment that takes neither lists nor sequences."""
-    job = prepare(config)
+    job = make_job(config)
     if (kind := job.train.data.kind) != "rows":
         raise ValueError(
             f'experiment = "{config.experiment}" is for rows, and data.train holds {kind}.'

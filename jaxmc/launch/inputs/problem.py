@@ -105,10 +105,8 @@ def require_pairing(
 ) -> None:
     """Refuses an experiment or a solver that cannot take the problem."""
     is_selection = config.experiment == "select"
-    has_validation = config.data.validation or config.data.validation_rows
-    by_rows = is_selection and config.select.folds is None and not has_validation
     try:
-        if by_rows or config.experiment in ("leave_one_out", "audit"):
+        if config.selects_by_rows or config.experiment in ("leave_one_out", "audit"):
             require_uniqueness(problem)
     except ValueError as error:
         table = "select" if is_selection and config.select.norm_order else "model"

@@ -70,21 +70,21 @@ def outline(job: Job, solution: Solution, model: Model | None = None) -> Report:
     if job.config.model.class_weight is not None:
         results["class_weight"] = job.config.model.class_weight
     shortfalls = [] if converged else [f"the fit did not converge. {status.advice}"]
-    return Report(model, results, {}, {}, _summary(job, results), shortfalls)
+    return Report(results, model, summary=_summary(job, results), shortfalls=shortfalls)
 
 
 def describe(
     job: Job, fitted: Fitted, prediction: np.ndarray, loo: jaxmc.LeaveOneOut | None = None
 ) -> Report:
     """A report on the fit and its training `prediction`, as yet without rows or plots."""
-    solution, train = fitted.solution, job.train
+    solution = fitted.solution
     status = jaxmc.Status(int(solution.status))
     model = _for_raw_rows(job, fitted.model) if fitted.model else None
     report = outline(job, solution, model)
-    for name, examples in [("train", train), ("validation", job.validation), ("test", job.test)]:
-        if examples is not None:
-            found = prediction if name == "train" else examples.predict(fitted.model)
-            rates = examples.errors(found)
+    for name in ("train", "validation", "test"):
+        if examples := job.sets.get(name):
+            predicted = prediction if name == "train" else examples.predict(fitted.model)
+            rates = examples.errors(predicted)
             report = with_errors(report, name, rates if model else dict.fromkeys(rates, np.nan))
     applicable = _bounds(job, solution, loo) if model and status != jaxmc.Status.NOT_CONVEX else {}
     report.results["bounds"] = {name: record(bound) for name, bound in applicable.items()}

@@ -27,8 +27,8 @@ class Report:
     """An experiment's findings.
 
     Attributes:
-        model: None if nothing was fitted, or the fit is not finite.
         results: the fields of results.json.
+        model: None if nothing was fitted, or the fit is not finite.
         tables: for each CSV file's name, its columns.
         plots: for each file name, a function that draws on an Axes.
         summary: (name, text) lines for the terminal.
@@ -38,12 +38,12 @@ class Report:
         files: further files, as they are written.
     """
 
-    model: Model | None
     results: dict[str, Any]
-    tables: dict[str, dict[str, Any]]
-    plots: dict[str, Callable[["Axes"], None]]
-    summary: list[tuple[str, str]]
-    shortfalls: list[str]
+    model: Model | None = None
+    tables: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    plots: dict[str, Callable[["Axes"], None]] = dataclasses.field(default_factory=dict)
+    summary: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+    shortfalls: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
     details: list[Sequence[Sequence[str]]] = dataclasses.field(default_factory=list)
     files: dict[str, bytes] = dataclasses.field(default_factory=dict)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxmc.launch.config import schema
-from jaxmc.launch.config.grid import Grid
+from jaxmc.launch.config.plan import Plan
 from jaxmc.launch.reports import figure, fits, summary
 from jaxmc.launch.reports.report import Report, to_columns
 
@@ -17,10 +17,10 @@ _NOT_TABULATED = {"format_version", "versions", "device", "num_devices", "num_pr
 _NOT_TABULATED |= {"source", "quantity", "work", "ran_on"}
 
 
-def report(grid: Grid, results: Mapping[str, dict[str, Any]], resumed: int) -> Report:
+def report(plan: Plan, results: Mapping[str, dict[str, Any]], resumed: int) -> Report:
     """From the results.json of each point, by its name."""
     lines, fit_lines = [], []
-    for point, (name, found) in zip(grid.points, results.items(), strict=True):
+    for point, (name, found) in zip(plan.points, results.items(), strict=True):
         values = {"point": name} | {key: _cell(value) for key, value in point.values.items()}
         lines.append(values | dict(_flat(found)) | values)
         fit_lines += [values | line for line in fits.lines_of(found)]
@@ -44,22 +44,22 @@ def report(grid: Grid, results: Mapping[str, dict[str, Any]], resumed: int) -> R
         tables[fits.FILE] = to_columns(fit_lines)
     counts = {"total": len(lines), "resumed": resumed, "failed": len(failed), "unconverged": short}
     overview = Report(
-        model=None,
         results={"converged": not shortfalls, "points": counts},
         tables=tables,
-        plots={},
         summary=[("points", ", ".join(f"{count:,} {name}" for name, count in counts.items()))],
         shortfalls=shortfalls,
         warnings=warnings,
     )
-    return _with_summary(overview, grid, lines)
+    return _with_summary(overview, plan, lines)
 
 
-def _with_summary(overview: Report, grid: Grid, lines: list[dict[str, Any]]) -> Report:
-    spec, plan, present = grid.views.summary, grid.views.figure, overview.tables["sweep.csv"]
+def _with_summary(overview: Report, plan: Plan, lines: list[dict[str, Any]]) -> Report:
+    spec, drawing, present = plan.views.summary, plan.views.figure, overview.tables["sweep.csv"]
     listed = spec.columns or [name for name in _RATES if name in present]
-    drawn = [name.removesuffix(summary.DIFFERENCE) for row in plan.rows().values() for name in row]
-    columns, axes = list(dict.fromkeys(listed + drawn)), list(grid.points[0].values)
+    drawn = [
+        name.removesuffix(summary.DIFFERENCE) for row in drawing.rows().values() for name in row
+    ]
+    columns, axes = list(dict.fromkeys(listed + drawn)), plan.axes
     groups = summary.summarise(lines, axes, columns, spec)
     warnings = [
         f"sweep.csv has no column {name}; the nearest is {schema.nearest(name, present)}."
@@ -73,10 +73,10 @@ def _with_summary(overview: Report, grid: Grid, lines: list[dict[str, Any]]) -> 
     table = summary.to_table(groups, summary.names([c for c in listed if c in present], spec))
     if (more := len(groups) - _SHOWN_LINES) > 0:
         header.append(("not shown", f"the last {more:,} lines of summary.csv"))
-    has_figure = plan.x is not None and any(group.estimates for group in groups)
+    has_figure = drawing.x is not None and any(group.estimates for group in groups)
     return overview.extended(
         tables={"summary.csv": to_columns(summary.to_lines(groups, summary.names(columns, spec)))},
-        files=figure.render(plan, groups) if has_figure else {},
+        files=figure.render(drawing, groups) if has_figure else {},
         summary=header,
         details=[table[: 1 + _SHOWN_LINES]],
         warnings=warnings,

@@ -49,7 +49,7 @@ class Store:
             return False
         return True
 
-    def saved(self) -> Parts:
+    def saved(self) -> dict[str, bytes]:
         """What earlier attempts at this same run left: checkpoints by name, and the results of
         points by their paths in the folder."""
         if self.folder is None or workdir.owner(self.folder) != self._fingerprint:
@@ -68,26 +68,26 @@ class Store:
         return parts
 
     def keep(self, parts: Parts) -> None:
-        """Saves checkpoints. The run can do without them, so a failure is only a warning."""
+        """Saves checkpoints, and the files of finished points in place of theirs."""
+        points = {name: part for name, part in parts.items() if name.startswith(f"{POINTS}/")}
         try:
-            self.write({f"{CHECKPOINTS}/{name}": part for name, part in parts.items()})
-        except OSError as error:
+            self.write({f"{CHECKPOINTS}/{x}": parts[x] for x in parts if x not in points})
+        except OSError as error:  # The run can do without checkpoints.
             if not self._warned:
                 print(f"warning: progress is not being saved: {error}", file=sys.stderr)
             self._warned = True
+        self.write(points)
+        for point in {Path(name).parent.name for name in points}:
+            for file in self._claim().glob(f"{CHECKPOINTS}/?-{point}-*"):
+                file.unlink()
 
     def write(self, files: Parts) -> None:
         """Writes each file whole or not at all, in this order."""
-        folder = self._claim()
         for name, content in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(folder / name) as file:
+            path = self._claim() / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(path) as file:
                 file.write(content)
-
-    def forget(self, prefix: str) -> None:
-        """Removes the checkpoints of a finished part."""
-        for file in (self._claim() / CHECKPOINTS).glob(f"{prefix}-*"):
-            file.unlink()
 
     def finish(self, files: Parts) -> None:
         """Writes the results, which make the checkpoints needless."""

@@ -4,14 +4,18 @@ from pathlib import Path
 
 import pytest
 
+from jaxmc.launch.config import keys, plan
 from jaxmc.launch.config.digests import config_digest as _digest
-from jaxmc.launch.config.grid import load as load_config
 from jaxmc.launch.inputs import job
 
 BASE = 'experiment = "fit"\n[data]\ntrain = "iris"\n[model]\nC = 1\n'
 ADAM = BASE + '[solver]\nmethod = "primal"\noptimizer = "adam"\nlearning_rate = 1e-2\nb1 = 0.8\n'
 COMPOSITE = BASE + 'loss = "composite"\npsi = "log1p"\nphi = "exp"\n'
 POLYNOMIAL = BASE + 'kernel = "polynomial"\ndegree = 2\ngamma = 0.5\n'
+
+
+def load_config(name, overrides):
+    return plan.load(name, overrides).config
 
 
 @pytest.fixture
@@ -88,6 +92,16 @@ def test_risk_bounds_are_off_for_leave_one_out_unless_asked_for(load):
     assert load(overrides="experiment=leave_one_out bounds.risk=true").bounds.risk is True
 
 
+def test_every_limit_on_a_key_is_one_that_pydantic_knows():
+    def limits(hint):
+        yield from getattr(hint, "__metadata__", ())[1:]
+        for inner in getattr(hint, "__args__", ()):
+            yield from limits(inner)
+
+    every = [limit for key in keys.accepted({}).values() for limit in limits(key.hint)]
+    assert {type(limit).__module__ for limit in every} == {"annotated_types"}
+
+
 def test_overrides_take_the_type_of_their_key(load):
     config = load(overrides="model.C=.5 solver.max_steps=1e3 data.intercept=False data.test=2024")
     assert (config.model.C, config.data.intercept) == (0.5, False)
@@ -124,7 +138,7 @@ def test_shipped_configs_load_by_name_and_open_with_their_command(tmp_path, monk
     files = list((Path(__file__).parents[3] / "configs").iterdir())
     assert files
     for file in files:
-        assert load_config(file.stem, {}) == load_config(str(file), {})
+        assert plan.load(file.stem, {}) == plan.load(str(file), {})
         assert file.read_text().startswith(f"# scripts/launch --config configs/{file.name}\n")
     with pytest.raises(ValueError, match=r"shipped configs are .*loo_digits"):
         load_config("loo_digit", {})
@@ -138,6 +152,7 @@ def test_shipped_configs_load_by_name_and_open_with_their_command(tmp_path, monk
         ("intercept = true\n" + BASE, "", "nearest valid one is data.intercept"),
         (BASE, "model.c=1", "nearest valid one is model.C"),
         (BASE, "model.C.x=1", "model.C.x is not a config key"),
+        (BASE, "experiment.x=1", "experiment.x is not a config key"),
         (BASE, "model.parameters=1", "model.parameters is not a config key"),
         (ADAM, "solver.learningrate=1", "nearest valid one is solver.learning_rate"),
         (BASE + "lam = 1", "", "model.C and model.lam are both set"),
@@ -211,4 +226,4 @@ def test_the_digest_of_libsvm_files_is_that_of_old_workdirs(load, tmp_path):
     (tmp_path / "a.svm").write_text("cat 1:0.5 3:2\ndog 2:1\n")
     config = load(BASE.replace('"iris"', '"a.svm"\ntest = "a.svm"'))
     expected = "1f661e93847b41d149950794bc04eb551bfaec5b0fa015f34c2f57ef91553127"
-    assert job.prepare(config).data_digest == expected
+    assert job.make_job(config).data_digest == expected

@@ -1,5 +1,6 @@
 """Every config in configs/ runs, shrunk to iris's shape so that they share compilations."""
 
+import re
 import shlex
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 from launch.runs import OUT, column, results
 
 from jaxmc.launch import run
-from jaxmc.launch.config import config_file, grid
+from jaxmc.launch.config import keys, plan
 from jaxmc.launch.reports import figure
 
 ROOT = Path(__file__).parents[3]
@@ -23,8 +24,8 @@ SMALL = {
 
 def shrinking(name):
     """Overrides that keep every axis and case, and at most two of an axis's numbers."""
-    _, values = config_file.read(name)
-    axes = grid._dotted(values.get("sweep", {}))
+    _, values = plan.read(name)
+    axes = keys.dotted({k.removeprefix("sweep."): values[k] for k in values if "sweep." in k})
     flags = {
         f"sweep.{key}": str(axis[-2:])
         for key, axis in axes.items()
@@ -38,7 +39,9 @@ def shrinking(name):
         if flags.pop("data.test_rows", None):
             flags["data.test"] = "iris"
     if values["data.train"] != "synthetic" or "data.num_rows" in values:
-        flags |= {"data.intercept": "true", "synthetic.num_features": "4"}
+        flags |= {"data.intercept": "true"}
+    if values["data.train"] == "synthetic" and "data.num_rows" in values:
+        flags |= {"synthetic.num_features": "4"}
     return flags
 
 
@@ -46,12 +49,12 @@ def shrinking(name):
 def test_it_runs_and_converges(name, tmp_path, monkeypatch, capsys, no_plots):
     monkeypatch.chdir(tmp_path)
     drawn = []
-    monkeypatch.setattr(figure, "render", lambda *plan: drawn.append(figure.draw(*plan)) or {})
+    monkeypatch.setattr(figure, "render", lambda *parts: drawn.append(figure.draw(*parts)) or {})
     assert run.launch(name, shrinking(name), OUT, overwrite=False) == 0
     assert results()["converged"]
     # A misspelt column is only a warning.
-    assert "no column" not in capsys.readouterr().err
-    if "figure" in config_file.read(name)[1]:
+    assert not re.search("no column|not used", capsys.readouterr().err)
+    if "figure.x" in plan.read(name)[1]:
         assert all(axes.has_data() for axes in drawn[0].axes)
         assert not column("unconverged", table="summary.csv").any()
 
@@ -64,6 +67,6 @@ def test_the_documented_commands_load():
     commands = [shlex.split(x, comments=True) for x in lines if x.startswith("scripts/launch")]
     for _, _, path, *flags in commands:
         overrides = dict(flag.removeprefix("--config.").split("=", 1) for flag in flags)
-        assert grid.load(str(ROOT / path), overrides).points
-    with_figures = {name for name in CONFIGS if "figure" in config_file.read(name)[1]}
+        assert plan.load(str(ROOT / path), overrides).points
+    with_figures = {name for name in CONFIGS if "figure.x" in plan.read(name)[1]}
     assert with_figures <= {Path(command[2]).stem for command in commands}

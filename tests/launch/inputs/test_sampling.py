@@ -9,7 +9,7 @@ from launch.runs import X, Y, iris_table, write_table
 from sklearn.datasets import load_digits
 
 from jaxmc.data import synthetic
-from jaxmc.launch.config import grid
+from jaxmc.launch.config import plan
 from jaxmc.launch.config.digests import config_digest
 from jaxmc.launch.inputs import reading
 
@@ -23,7 +23,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def load(overrides):
-    return grid.load("c.toml", dict(item.split("=") for item in overrides.split()))
+    return plan.load("c.toml", dict(item.split("=") for item in overrides.split())).config
 
 
 def read(overrides):

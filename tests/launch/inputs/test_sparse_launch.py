@@ -9,7 +9,7 @@ import scipy.sparse
 
 import jaxmc
 from jaxmc.data.files import read_file
-from jaxmc.launch.config.grid import load as load_config
+from jaxmc.launch.config.plan import load
 from jaxmc.launch.inputs import job
 from jaxmc.launch.reports import plots
 from jaxmc.launch.run import DONE, launch
@@ -54,7 +54,7 @@ def test_the_problem_gets_sparse_rows(scale, monkeypatch):
     monkeypatch.setattr(jaxmc, "make_problem", lambda x, y, **options: x)
     monkeypatch.setattr(scipy.sparse.csr_array, "toarray", pytest.fail)
     write(num_rows=5000, length=1)
-    found = job.prepare(load_config("wide.toml", {"data.scale": scale}))
+    found = job.make_job(load("wide.toml", {"data.scale": scale}).config)
     for x in (found.problem, found.test.x):
         assert (x.format, x.shape, x.nnz) == ("csr", (5000, WIDTH + 1), 2 * 5000)
         assert x.max() == (2 if scale == "none" else 1)
@@ -73,4 +73,4 @@ def test_the_problem_gets_sparse_rows(scale, monkeypatch):
 def test_what_cannot_be_held_is_refused(text, overrides, cause):
     Path("wide.svm").write_text("\n".join(f"{label} {text}" for label in range(500)))
     with pytest.raises(ValueError, match=cause):
-        job.prepare(load_config("wide.toml", overrides))
+        job.make_job(load("wide.toml", overrides).config)

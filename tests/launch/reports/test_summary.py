@@ -8,7 +8,8 @@ import scipy.stats
 from matplotlib import get_data_path, rcParams
 from matplotlib.font_manager import fontManager
 
-from jaxmc.launch.config import grid
+from jaxmc.launch.config.digests import plan_digest
+from jaxmc.launch.config.plan import load as load_plan
 from jaxmc.launch.reports import figure, plots, sweep_report
 from jaxmc.launch.reports.report import to_text
 
@@ -43,7 +44,7 @@ def drawn(monkeypatch):
 
 
 def load(overrides=""):
-    return grid.load("c.toml", dict(item.split("=", 1) for item in overrides.split()))
+    return load_plan("c.toml", dict(item.split("=", 1) for item in overrides.split()))
 
 
 def report(overrides="", changes=None):
@@ -136,8 +137,14 @@ def test_another_font_steps_in_or_one_note_says_that_none_can(
 def test_views_are_in_the_resolved_config_and_not_in_the_digest():
     plan = load("figure.log=test_error")
     Path("again.toml").write_text(plan.toml)
-    assert grid.load("again.toml", {}).views == plan.views != load().views
-    assert plan.digest() == load().digest()
+    assert load_plan("again.toml", {}).views == plan.views != load().views
+    assert plan_digest(plan) == plan_digest(load())
+
+
+def test_the_resolved_config_of_a_sweep_without_seeds_loads():
+    plan = load("seed=0")
+    Path("again.toml").write_text(plan.toml)
+    assert load_plan("again.toml", {}).views == plan.views
 
 
 def test_fixing_an_axis_drops_what_refers_to_it(drawn):
@@ -145,7 +152,7 @@ def test_fixing_an_axis_drops_what_refers_to_it(drawn):
     assert list(table) == ["repeats", "unconverged", "failed", "test_error", "test_error_se"]
     assert not drawn
     assert report("seed=0").tables["summary.csv"]["test_error_se"] == [None] * 6
-    assert load("model.C=1 model.loss=max_ent seed=0").model.C == 1
+    assert load("model.C=1 model.loss=max_ent seed=0").config.model.C == 1
 
 
 @pytest.mark.parametrize(
@@ -167,6 +174,6 @@ def test_bad_views_are_refused(overrides, message):
 
 def test_views_need_a_sweep_and_a_figure_needs_both_axes():
     with pytest.raises(ValueError, match=r"figure\.x is for a sweep"):
-        grid.load("loo_digits", {"figure.x": "seed"})
+        load_plan("loo_digits", {"figure.x": "seed"})
     with pytest.raises(ValueError, match=r"a figure needs figure\.x"):
-        grid.load("loo_digits", {"figure.x": "model.C", "sweep.model.C": "1,2"})
+        load_plan("loo_digits", {"figure.x": "model.C", "sweep.model.C": "1,2"})

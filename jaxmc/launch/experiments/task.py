@@ -1,0 +1,31 @@
+"""What every experiment gives before it computes anything."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxmc.data.dataset import Dataset
+from jaxmc.launch.inputs.job import Job
+from jaxmc.launch.reports.report import Report
+from jaxmc.launch.runtime.site import Site
+
+
+class Task(NamedTuple):
+    """An experiment whose inputs are read and checked.
+
+    Attributes:
+        run: it writes nothing itself, and keeps any checkpoints through the site.
+        files: those that its report has, beside config.toml and results.json.
+        datasets: by key, with the training set or the rows to predict first.
+    """
+
+    run: Callable[[Site], Report]
+    files: list[str]
+    datasets: dict[str, Dataset]
+    data_digest: str
+    sharded: bool = False
+
+    @classmethod
+    def of(cls, job: Job, run: Callable[[Job, Site], Report], *files: str) -> "Task":
+        datasets = {key: examples.data for key, examples in job.sets.items()}
+        return cls(functools.partial(run, job), list(files), datasets, job.data_digest, job.sharded)
