@@ -56,6 +56,7 @@ def test_features_keeps_a_counter_and_a_last_id_is_no_label(read_as):
     assert (data.x[:, 0].tolist(), data.columns) == (COUNTER.tolist(), {})
     with pytest.raises(ValueError, match=r"as with ids; set data\.label"):
         read_as(csv({**FEATURES, "y": Y, "tag": COUNTER}))
+    assert "set data.label" in warnings(read_as(csv({**FEATURES, "y": Y, "tag": SCATTERED})))
 
 
 @pytest.mark.parametrize(

@@ -252,7 +252,8 @@ def test_libsvm_is_recognised_whatever_its_name(read):
     assert read("1 2:5\n2\n").index_base == 1
 
 
-def test_pandas_and_the_careful_splitter_agree(read, monkeypatch):
+@pytest.mark.parametrize("missing", [None, "drop"])
+def test_pandas_and_the_careful_splitter_agree(read, monkeypatch, missing):
     """On rows with odd cells, read in blocks of a few lines."""
     odd = ["", " ", "1_0", "TRUE", "inf", "NA", "1e400", "-0", " 2 ", '"3"', '"1,5"', "0x1", "#"]
     odd += ['"a\nb"', '"a""b"', '"a"b', 'a"b', '"', ' "a"', "1,2", "\n", "1e", "1d2", "+.5", "\t"]
@@ -262,7 +263,7 @@ def test_pandas_and_the_careful_splitter_agree(read, monkeypatch):
 
     def outcome(text):
         try:
-            data = read(text, header=True, separator=",", decimal=".", missing="drop")
+            data = read(text, header=True, separator=",", decimal=".", missing=missing)
         except ValueError as error:
             return str(error)
         return data.x.tobytes(), data.labels, data.rows.tolist()

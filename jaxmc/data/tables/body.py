@@ -94,7 +94,8 @@ class _Body:
         x, amounts = np.zeros((size, width + spare)), np.empty((size, len(roles)))
         texts, incomplete = {c: np.empty(size, _TEXT) for c in verbatim}, np.zeros(size, bool)
         self.lines: list[Sequence[int]] = []
-        for block in table.blocks(self.numeric, sorted({*self.texts, *verbatim})):
+        textual = sorted({*self.texts, *verbatim})
+        for block in table.blocks(self.numeric, textual, options.missing is not None):
             rows = slice(end, end := end + len(block.lines))
             self.lines.append(block.lines)
             numbers = self._numbers(block, rows.start)
@@ -128,7 +129,9 @@ class _Body:
             row += 4 * len(self.numeric) + 32 * categories
         if options.missing == "drop" or {"group", "sequence"} & self.plan.roles.keys():
             row = 2 * row + 64  # The lines that are kept, in their new order.
-        needed = table.held_bytes + table.max_rows * row
+        # The head and one block are Python strings, and each column has its names.
+        working = min(60 * table.held_bytes, 2**25) + 1500 * table.width
+        needed = table.held_bytes + table.max_rows * row + working
         require_bytes(f"{table.path}: reading it", needed, "use fewer rows or columns.")
 
     def _refuse_totals(self, row: int, first: str) -> None:
@@ -223,7 +226,11 @@ def _check_guesses(body: _Body, y: list[Any]) -> None:
             row = next(row for row, label in enumerate(y) if isinstance(label, float))
             body.refuse(row, column, f"{guess}, but {y[row]} looks measured; {advice}")
         if len(counts) == len(y) >= 20 and not is_label_name(body.plan.names[column]):
-            body.refuse(0, column, f"{guess}, but no value is on two lines, as with ids; {advice}")
+            doubt = f"no value is on two lines, as with ids; {advice}"
+            values = cells.parse_numbers(list(map(str, y)), ".")
+            if ids.find_counters(values[:, None])[0]:
+                body.refuse(0, column, f"{guess}, but {doubt}")
+            body.plan.notes.append(f"{WARNING}among the labels, {doubt}")
     is_guess = body.table.names is None and options.header is None and len(y) > 9
     lone = [label for label in counts if counts[label] == 1]
     if is_guess and lone == y[:1] and isinstance(y[0], str):

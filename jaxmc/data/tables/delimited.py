@@ -72,20 +72,21 @@ class Delimited(Table):
     def hint(self, line: int) -> str:
         return ". If it is no row of data, see data.skip_lines" * (line == self.head[0].line)
 
-    def blocks(self, numeric: list[int], textual: list[int]) -> Iterator[Block]:
+    def blocks(
+        self, numeric: list[int], textual: list[int], may_lack: bool = False
+    ) -> Iterator[Block]:
         start = self.head[0].line - 1
         stream = lines_from(self.content, start)
         while first := stream.readlines(_BLOCK_BYTES):
             offset = stream.tell()
-            yield self._plain(first, start, numeric, textual) or self._careful(
-                first, stream, start, numeric, textual
-            )
+            plain = self._plain(first, start, numeric, textual, may_lack)
+            yield plain or self._careful(first, stream, start, numeric, textual)
             start += len(first) + self.content.count(b"\n", offset, stream.tell())
 
     def _plain(
-        self, lines: list[bytes], start: int, numeric: list[int], textual: list[int]
+        self, lines: list[bytes], start: int, numeric: list[int], textual: list[int], may_lack: bool
     ) -> Block | None:
-        """None unless each line is a whole row, whose numbers are all finite and plain."""
+        """None unless each line is a whole row, whose numbers are all plain."""
         import pandas as pd  # It is slow to load, and only tables need it.
 
         text, mark = b"".join(lines), self.separator.encode()
@@ -109,7 +110,9 @@ class Delimited(Table):
                 header=None,
                 usecols=[*numeric, *textual],
                 dtype=dict.fromkeys(numeric, float) | dict.fromkeys(textual, object),
-                na_filter=False,
+                na_filter=may_lack,
+                na_values={column: ["", "NA", "NaN", "nan", "?"] for column in numeric},
+                keep_default_na=False,
                 skip_blank_lines=False,
                 low_memory=False,
                 **({"float_precision": "round_trip"} if rounds_loosely else {}),
@@ -117,7 +120,9 @@ class Delimited(Table):
         except (ValueError, OverflowError):
             return None
         numbers = frame[numeric].to_numpy(float)
-        if len(frame) != len(lines) or not np.isfinite(numbers).all():
+        # A line without any number may be empty, and so no row.
+        has_numbers = (np.any if may_lack else np.all)(~np.isnan(numbers), axis=1).all()
+        if len(frame) != len(lines) or np.isinf(numbers).any() or not has_numbers:
             return None
         texts = {column: frame[column].tolist() for column in textual}
         return Block(range(start + 1, start + 1 + len(lines)), numbers, texts)

@@ -37,17 +37,20 @@ def _refusing(path: Path, form: str) -> Iterator[None]:
 class _Frame(Table):
     frame: Any
 
-    def blocks(self, numeric: list[int], textual: list[int]) -> Iterator[Block]:
+    def blocks(
+        self, numeric: list[int], textual: list[int], may_lack: bool = False
+    ) -> Iterator[Block]:
         size = max(_BLOCK_CELLS // self.width, len(self.frame) // 32, 1)
         for start in range(0, len(self.frame), size):
             rows = self.frame.iloc[start : start + size]
             part = rows.iloc[:, numeric]
             are_numbers = all(dtype.kind in "biuf" for dtype in part.dtypes)
-            numbers = part.to_numpy(float, na_value=np.nan) if are_numbers else np.array(np.nan)
+            numbers = part.to_numpy(float, na_value=np.nan) if are_numbers else np.array(np.inf)
+            is_plain = (~np.isinf(numbers) if may_lack else np.isfinite(numbers)).all()
             columns = sorted({0, *textual})
             yield Block(
                 range(start + 1, start + 1 + len(rows)),
-                numbers if np.isfinite(numbers).all() else _texts(part).ravel().tolist(),
+                numbers if is_plain else _texts(part).ravel().tolist(),
                 dict(zip(columns, _texts(rows.iloc[:, columns]).T.tolist(), strict=True)),
             )
 
@@ -77,7 +80,7 @@ def read_parquet(path: Path, raw: bytes) -> Table:
     if frame.index.names != [None] or not isinstance(frame.index, pd.RangeIndex):
         names = [name or "" for name in frame.index.names] + names
         frame = frame.reset_index(allow_duplicates=True)
-    count = np.clip(table.HEAD_CELLS // len(names), table.FEWEST_HEAD_ROWS, table.HEAD_ROWS)
+    count = table.head_rows(len(names))
     return _Frame(
         path=path,
         width=len(names),

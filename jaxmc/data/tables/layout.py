@@ -53,7 +53,10 @@ def find_table(
     if not has_header and options.header is None:
         notes.append(f"line {head[0].line} is read as data, not as a header (data.header)")
     decimal = options.decimal or _find_decimal(path, body, mark)
-    body = [Record(line, row + [""] * (width - len(row))) for line, row in body]
+    body = [
+        Record(line, row + [""] * (width - len(row)))
+        for line, row in body[: table.head_rows(width)]
+    ]
     return Delimited(
         path=path,
         width=width,
@@ -74,13 +77,13 @@ def _records(path: Path, content: bytes, separator: str, start: int) -> Iterator
 
 
 def _head(records: Iterator[Record]) -> list[Record]:
+    """Titles count for little, as the rows are counted by their cells."""
     head: list[Record] = []
-    size = 0
+    size = widest = 0
     for record in itertools.islice(records, table.HEAD_ROWS):
         head.append(record)
-        if (size := size + len(record.cells)) > table.HEAD_CELLS and len(
-            head
-        ) >= table.FEWEST_HEAD_ROWS:
+        size, widest = size + len(record.cells), max(widest, len(record.cells))
+        if len(head) >= (rows := table.head_rows(widest)) and size >= rows * widest:
             break
     return head
 

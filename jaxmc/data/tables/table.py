@@ -9,8 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-# A table is judged from this many rows, and from fewer if they are long.
-HEAD_ROWS, HEAD_CELLS, FEWEST_HEAD_ROWS = 1000, 20_000, 31
+HEAD_ROWS = 1000
+
+
+def head_rows(width: int) -> int:
+    """The number of rows from which a table is judged: fewer if they are long."""
+    return max(min(HEAD_ROWS, 20_000 // width + 1), min(31, 200_000 // width), 4)
 
 
 class Record(NamedTuple):
@@ -25,7 +29,7 @@ class Block(NamedTuple):
 
     Attributes:
         lines: the number of each row's line.
-        numbers: (rows, columns) finite floats; or else those cells as text, row after row.
+        numbers: (rows, columns) floats, none infinite; or else those cells as text, row after row.
         texts: the cells of other columns, by column.
     """
 
@@ -57,8 +61,14 @@ class Table(abc.ABC):
     notes: tuple[str, ...] = ()
 
     @abc.abstractmethod
-    def blocks(self, numeric: list[int], textual: list[int]) -> Iterator[Block]:
-        """All rows of data. Blocks whose `numbers` are text also have the text of column 0."""
+    def blocks(
+        self, numeric: list[int], textual: list[int], may_lack: bool = False
+    ) -> Iterator[Block]:
+        """All rows of data. Blocks whose `numbers` are text also have the text of column 0.
+
+        Args:
+            may_lack: whether a missing number may come as NaN, without its text for a refusal.
+        """
 
     def sample(self, column: int) -> list[str]:
         """A column's cells in the first rows."""
