@@ -7,7 +7,7 @@ MOVED = {
     "jaxmc._regularizers": "jaxmc.regularizers._block_norm",
     "jaxmc._scaling": "jaxmc.models._scaling",
     "jaxmc._support": "jaxmc.models._support",
-    "jaxmc.chains._loo": "jaxmc.loo._sequences",
+    "jaxmc.chains._loo": "jaxmc.loo._result",
     "jaxmc.chains._model": "jaxmc.models._chain",
     "jaxmc.model": "jaxmc.models._model",
     "jaxmc.problem": "jaxmc",

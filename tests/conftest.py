@@ -11,6 +11,7 @@ import jax
 import pytest
 
 from jaxmc.launch.runtime import cache
+from jaxmc.loo import _driver
 
 jax.config.update("jax_enable_x64", True)
 # Tracing makes many objects, and JAX's caches make each collection slow.
@@ -76,3 +77,15 @@ def shared_compilations(tmp_path_factory, worker_id):
 @pytest.fixture(scope="module", autouse=True)
 def room_for_compilations():
     cache.make_room()
+
+
+@pytest.fixture
+def skip_stages(monkeypatch):
+    """Takes the stages of these names out of leave-one-out."""
+
+    def skip(*names):
+        assert set(names) <= {stage.name for stage in _driver.STAGES}
+        kept = tuple(stage for stage in _driver.STAGES if stage.name not in names)
+        monkeypatch.setattr(_driver, "STAGES", kept)
+
+    return skip

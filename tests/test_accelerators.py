@@ -3,8 +3,6 @@
 test_solvers.py and test_coordinate_ascent.py lower the remaining solvers.
 """
 
-import collections
-import contextlib
 import sys
 from types import SimpleNamespace
 
@@ -20,8 +18,10 @@ from scipy.special import softmax
 import jaxmc
 from jaxmc._numerics import devices
 from jaxmc.hessians import _dense, _lists
-from jaxmc.loo import _driver, _lanes, _refit
-from jaxmc.loo._journal import Journal, Start
+from jaxmc.loo import _ball, _driver, _lanes, _refit
+from jaxmc.loo._ledger import Ledger
+from jaxmc.loo._questions import Questions
+from jaxmc.loo._stages._base import Options, Run
 from jaxmc.solvers import Alternating, CoordinateAscent, _loop, _sharded
 
 # Enough for every stage of leave-one-out. No other test has this many, so none shares a trace.
@@ -177,25 +177,21 @@ def test_gram_matrices_have_precise_products(kernel):
     assert not unmeasured(jaxpr)
 
 
-class LastKernelError(Exception):
-    """No refit has been made, so there is no result to put together."""
-
-
 LEAVE_ONE_OUT = {
-    "maxent": (lambda: dense("max_ent", np.float64), "_newton_screen _quasi_newton _refit"),
-    "hinge": (lambda: dense("max_hinge"), "_dual_screen _pivoting _refit"),
-    "kernel": (lambda: dense("sum_hinge", kernel=RBF), "_dual_screen _pivoting"),
-    "sparse-lists": (lambda: lists("max_hinge", sparse=True), "_dual_screen _pivoting"),
-    "maxent-lists": (lambda: lists("max_ent", np.float64), "_joint_newton _joint_newton _refit"),
-    "chain": (lambda: chain("max_ent"), "_sequences"),
+    "maxent": (lambda: dense("max_ent", np.float64), "newton_screen quasi_newton refit"),
+    "hinge": (lambda: dense("max_hinge"), "dual_screen pivoting refit"),
+    "kernel": (lambda: dense("sum_hinge", kernel=RBF), "dual_screen pivoting"),
+    "sparse-lists": (lambda: lists("max_hinge", sparse=True), "dual_screen pivoting"),
+    "maxent-lists": (lambda: lists("max_ent", np.float64), "newton_screen newton_refit refit"),
+    "chain": (lambda: chain("max_ent"), "zero_dual refit"),
 }
 
 
 @pytest.mark.parametrize("name", LEAVE_ONE_OUT)
 def test_leave_one_out_lowers_with_precise_products(name, monkeypatch):
-    """The real driver runs, but each compiled function is only lowered, and gives zeros."""
-    make, stages = LEAVE_ONE_OUT[name]
-    problem, waiting = make(), collections.deque(stages.split())
+    """The real stages set up, but each compiled function is only lowered, and gives zeros."""
+    make, names = LEAVE_ONE_OUT[name]
+    problem, lowered = make(), []
 
     def only_lowered(function):
         def call(*arguments):
@@ -206,36 +202,31 @@ def test_leave_one_out_lowers_with_precise_products(name, monkeypatch):
 
         return call
 
-    def in_chunks_of(module):
-        def in_chunks(kernel, rows, size, _):
-            assert module == waiting.popleft()
-            jaxpr, serial = lower(kernel, np.resize(rows, size).astype(np.int32), size)
-            assert_multiplies(jaxpr, "sparse" in name, problem.dtype)
-            assert not serial
-            # The generic refit holds a whole solver, which may propose by any means.
-            assert module == "_refit" or not unmeasured(jaxpr)
-            if not waiting:
-                raise LastKernelError
-            return ()
-
-        return in_chunks
-
+    set_ups = {}
     for path, module in list(sys.modules.items()):
-        if path.startswith(("jaxmc.loo._",)):
-            for attribute, value in list(vars(module).items()):
-                if attribute in ("screen", "_screen", "make_metric", "_make_metric"):
-                    monkeypatch.setattr(module, attribute, only_lowered(value))
-                elif attribute == "in_chunks":
-                    monkeypatch.setattr(module, attribute, in_chunks_of(path.split(".")[-1]))
+        for attribute in ("make_metric", "_make_metric", "_lengths") * ("jaxmc.loo." in path):
+            if function := vars(module).get(attribute):
+                stand_in = set_ups.setdefault(function, only_lowered(function))
+                monkeypatch.setattr(module, attribute, stand_in)
 
     full = zeros_from(type(problem).certify, problem, *_loop.starting_point(problem, None))
+    if name != "chain":
+        only_lowered(_ball.screen)(problem, full)
     method, steps = _refit.resolve(problem, None, None)
-    start = Start(
-        SimpleNamespace(gap=0), full, method, np.array(np.inf, problem.dtype), steps, True
-    )
-    with contextlib.suppress(LastKernelError):
-        _driver.finish(problem, start, np.arange(problem.num_rows), Journal())
-    assert not waiting
+    options = Options(method, np.array(np.inf, problem.dtype), steps, True)
+    questions = Questions.leaving_out(np.arange(problem.num_rows))
+    run = Run(problem, full, options, questions, Ledger(problem, questions.scored, np.inf))
+    for stage in _driver.STAGES:
+        if stage.name in names.split() and stage.applies(run):
+            work = next(stage.passes(run))
+            chunk = questions.take(np.resize(work.index, work.size))
+            jaxpr, serial = lower(work.kernel, chunk, work.size)
+            assert_multiplies(jaxpr, "sparse" in name, problem.dtype)
+            assert not serial
+            # The last stage holds a whole solver, which may propose by any means.
+            assert stage.name == "refit" or not unmeasured(jaxpr)
+            lowered.append(stage.name)
+    assert lowered == names.split()
 
 
 @pytest.mark.parametrize(

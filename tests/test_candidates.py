@@ -282,8 +282,8 @@ def test_float32_certificates_hold_far_from_the_origin(loss, sparse):
     exact, removed, scores = case.brute_force()
     assert case.primal(solution.params) - case.primal(exact) <= solution.gap < 0.05
     ball = _ball.screen(problem, full)
-    errors = np.ma.array(np.asarray(ball.scores) - scores, mask=~case.mask)
-    assert np.all(np.ma.ptp(errors, axis=1) <= ball.score_error + ACCURACY)
+    errors = np.ma.array(np.asarray(ball.reading.scores) - scores, mask=~case.mask)
+    assert np.all(np.ma.ptp(errors, axis=1) <= ball.reading.score_error + ACCURACY)
     distances = np.linalg.norm(removed - exact, axis=1)
     assert np.all(abs(distances - ball.distance) <= ball.distance_error)
 

@@ -32,11 +32,11 @@ def relay(monkeypatch):
 
 
 @pytest.fixture
-def lanes(monkeypatch):
+def lanes(monkeypatch, skip_stages):
     """Small problems are refitted in shared lanes, and by nothing else."""
     monkeypatch.setattr(_pivoting, "MAX_SIZE", -1)
     monkeypatch.setattr(_driver, "resolve", lambda *_: (SOLVER, np.int32(1000)))
-    monkeypatch.setattr(_driver, "refit_rows", lambda *_: None)
+    skip_stages("refit")
     _shared_ascent._refit_chunk.clear_cache()
 
 
@@ -173,8 +173,13 @@ def test_lanes_of_sparse_refits_need_no_further_steps(loss, monkeypatch):
     monkeypatch.setattr(
         _shared_ascent,
         "final_ball",
-        lambda problem, _, full, params, dual, row, *__: (
-            certified_ball(problem, full, row, problem.without(row).certify(params, dual)),
+        lambda problem, _, full, params, dual, question, *__: (
+            certified_ball(
+                problem,
+                full,
+                question.scored,
+                problem.without(question.removed).certify(params, dual),
+            ),
         ),
     )
     case = make_sparse_case(loss)

@@ -8,9 +8,8 @@ from sklearn.metrics import pairwise
 import jaxmc
 from jaxmc import kernels
 from jaxmc.features import _gram
-from jaxmc.loo import _driver
-from jaxmc.loo._stages import _pivoting
-from jaxmc.solvers import Decomposition, _decomposition
+from jaxmc.solvers import Decomposition
+from jaxmc.solvers._decomposition import _solver
 
 X, Y = np.random.default_rng(0).normal(size=(30, 4)), np.arange(30) % 4
 PEERS = {
@@ -121,7 +120,7 @@ def test_a_linear_kernel_is_the_linear_model():
     ("loss", "orders"), [("max_hinge", (1, 1.5)), ("lee_lin_wahba", (2,))], ids=["hinge", "centred"]
 )
 def test_decomposition_agrees_with_cvxpy(loss, orders, monkeypatch):
-    monkeypatch.setattr(_decomposition, "_LEAST_ROWS", 20)
+    monkeypatch.setattr(_solver, "_LEAST_ROWS", 20)
     for order in orders:
         for C, kernel in [(10.0, RBF), (1.0, kernels.Linear()), (0.1, kernels.Polynomial())]:
             case = make_case(loss, C, norm_order=order, kernel=kernel)
@@ -132,9 +131,8 @@ def test_decomposition_agrees_with_cvxpy(loss, orders, monkeypatch):
             assert found == pytest.approx(case.primal(exact(case)), rel=1e-6)
 
 
-def test_screening_on_the_support_vectors(monkeypatch):
-    monkeypatch.setattr(_driver, "refit_rows", lambda job, solver: None)
-    monkeypatch.setattr(_pivoting, "refit_rows", lambda job, pairs: None)
+def test_screening_on_the_support_vectors(skip_stages):
+    skip_stages("refit", "pivoting")
     case = make_case("max_hinge", 3.0, kernel=RBF)
     problem, truth = case.problem(), brute_force(case)
     for tol in (1e-2, 1e-9):

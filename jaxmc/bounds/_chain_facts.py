@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxmc.bounds._conditions import namespace, on_host, or_infinite
 from jaxmc.bounds._facts import Facts, weighted_means
-from jaxmc.loo._sequences import ChainLeaveOneOut
+from jaxmc.loo._result import ChainLeaveOneOut
 from jaxmc.problems import ChainProblem
 from jaxmc.problems.chain._certificate import examine
 from jaxmc.problems.chain._layout import Layout

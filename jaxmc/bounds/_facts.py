@@ -1,22 +1,16 @@
-"""What Zhang's inequalities read from a solution and from a leave-one-out result."""
+"""What Zhang's inequalities read from a fit and its leave-one-out, and how for a flat problem."""
 
-import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxmc import _inputs
-from jaxmc._dispatch import generic
-from jaxmc.bounds._conditions import need, on_host, or_infinite
+from jaxmc.bounds._conditions import or_infinite
 from jaxmc.loo import LeaveOneOut
 from jaxmc.problems import FlatProblem
 from jaxmc.problems.flat._certificate import bounded_violations
-from jaxmc.solvers import Solution, Status
-from jaxmc.solvers._loop import starting_point
+from jaxmc.solvers import Status
 
 
 class Facts(NamedTuple):
@@ -43,46 +37,6 @@ class Facts(NamedTuple):
     """Whether the weights are all 1 and lam·n <= M²."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Fit:
-    """The arguments of a theorem. What several theorems read from them is computed once."""
-
-    problem: FlatProblem
-    solution: Solution
-    loo: LeaveOneOut | None
-
-    def need_strong_convexity(self) -> None:
-        need(
-            on_host(self.problem.norm_order) > 1,
-            "Zhang's bounds need norm_order > 1: at 1 the regulariser is not strongly convex, so "
-            "a solution need not be unique, or stable when a row is left out. Use norm_order 1.01",
-        )
-
-    @functools.cached_property
-    def facts(self) -> Facts:
-        self.need_strong_convexity()
-        point = starting_point(self.problem, self.solution)
-        return on_host(read_facts(self.problem, *point, self.solution.status))
-
-    def measured(self, name: str) -> dict[str, Any]:
-        """The fields of `Bound` for the mean held-out "hinge" or "loss", if they are known."""
-        if name not in self._means:
-            return {}
-        estimate, low, high = self._means[name]
-        return {"measured": estimate, "measured_interval": (low, high)}
-
-    @functools.cached_property
-    def _means(self) -> dict[str, Any]:
-        """A mean can only be measured from each row exactly once."""
-        loo, num_rows = self.loo, self.problem.num_rows
-        if loo is None or len(loo.rows) != num_rows:
-            return {}
-        if not _inputs.is_traced(loo.rows) and len(np.unique(loo.rows)) != num_rows:
-            return {}
-        return on_host(held_out_means(self.problem, loo))
-
-
-@generic
 @jax.jit
 def read_facts(problem: FlatProblem, params: Array, dual: Array, status: Array) -> Facts:
     """The solution may be that of another lam or other weights, so it is certified afresh."""
@@ -121,7 +75,6 @@ def read_facts(problem: FlatProblem, params: Array, dual: Array, status: Array) 
     )
 
 
-@generic
 @jax.jit
 def held_out_means(problem: FlatProblem, loo: LeaveOneOut) -> dict[str, tuple[Array, ...]]:
     """The estimate, and the least and greatest possible value, of the means of H and of L."""
@@ -141,7 +94,6 @@ def weighted_means(problem: Any, values: Array, error: Array) -> tuple[Array, ..
     return tuple(jnp.average(cases, 1, problem.weights))
 
 
-@generic
 def least_margin(problem: FlatProblem, margin: Any) -> Any:
     """The least that maximum entropy requires of any rival, or None if costs leave that open."""
     return margin if problem.cost is None else None

@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from jaxmc import _inputs
-from jaxmc._dispatch import generic
 from jaxmc._numerics.rounding import gamma
 from jaxmc.bounds import _spectrum
 from jaxmc.bounds._conditions import need, on_host
@@ -55,9 +54,13 @@ class Sample(NamedTuple):
     """`Draws`, if there was a key."""
 
 
-@generic
 def read(problem: FlatProblem, params: Any, key: Array | None = None, draws: int = 1) -> Sample:
     """The sample, with `draws` draws if there is a key."""
+    need(
+        isinstance(problem, FlatProblem),
+        "the Gaussian-complexity bounds do not cover label sequences: one weight vector scores all "
+        "labellings of a sequence, so there are no class blocks. Use Zhang's leave-one-out bounds",
+    )
     most = 2**30 // problem.num_classes  # Each vector's index must fit 32 bits.
     if not _inputs.is_integer(draws) or not 1 <= draws <= most:
         raise ValueError(

@@ -15,10 +15,10 @@ from jax.typing import ArrayLike
 from jaxmc import _inputs
 from jaxmc.bounds._bound import Bound
 from jaxmc.bounds._conditions import NotApplicableError, namespace, need, on_host, or_infinite
-from jaxmc.bounds._facts import Fit, least_margin
+from jaxmc.bounds._fit import Fit
 from jaxmc.loo import LeaveOneOut
 from jaxmc.losses import LqHinge, MaxEnt, MaxHinge, SumHinge
-from jaxmc.problems import FlatProblem
+from jaxmc.problems import Problem
 from jaxmc.solvers import Solution
 from jaxmc.solvers._solve import solve
 
@@ -26,7 +26,7 @@ _KIND = "loo_estimate"
 _HINGE = "mean held-out hinge"
 
 
-def _need_hinge(problem: FlatProblem, source: str) -> None:
+def _need_hinge(problem: Problem, source: str) -> None:
     is_hinge = isinstance(problem.loss, SumHinge | MaxHinge | LqHinge)
     need(is_hinge, f"{source} is for the sum and max hinges, and the ℓq hinges between them")
     need(problem.unit_costs, f"{source} is for unit costs")
@@ -39,7 +39,7 @@ def _hinge_bound(fit: Fit, source: str, value: Any, **terms: Any) -> Bound:
     return Bound(source, _HINGE, _KIND, value, terms, error_bound=error, **fit.measured("hinge"))
 
 
-def loo_distance(problem: FlatProblem, solution: Solution, loo: LeaveOneOut | None = None) -> Bound:
+def loo_distance(problem: Problem, solution: Solution, loo: LeaveOneOut | None = None) -> Bound:
     """‖W^k - W‖_{2,p} <= ‖φ(x_k)‖·‖α_k‖_{p*}/(p - 1): Zhang (2004), Lemma A.1, for every loss.
 
     The dual is the subgradient. The fields are arrays over `loo.rows`, or over all rows. The value
@@ -57,9 +57,7 @@ def loo_distance(problem: FlatProblem, solution: Solution, loo: LeaveOneOut | No
     return dataclasses.replace(bound, measured=loo.distance, measured_interval=interval)
 
 
-def loo_hinge_loss(
-    problem: FlatProblem, solution: Solution, loo: LeaveOneOut | None = None
-) -> Bound:
+def loo_hinge_loss(problem: Problem, solution: Solution, loo: LeaveOneOut | None = None) -> Bound:
     """Mean H_k(W^k) <= max(1 + κ, 2κ)·n·P/S: Zhang (2004), Theorem 2.1.
 
     For the sum, max and ℓq hinges with unit costs.
@@ -75,7 +73,7 @@ def _hinge_loss(fit: Fit) -> Bound:
 
 
 def loo_max_hinge_loss(
-    problem: FlatProblem, solution: Solution, loo: LeaveOneOut | None = None
+    problem: Problem, solution: Solution, loo: LeaveOneOut | None = None
 ) -> Bound:
     """Mean H_k(W^k) <= mean H_k(W) + κ: the form of Theorem 2.1 for the max hinge alone."""
     return _max_hinge_loss(Fit(problem, solution, loo))
@@ -90,7 +88,7 @@ def _max_hinge_loss(fit: Fit) -> Bound:
 
 
 def loo_separable_hinge_loss(
-    problem: FlatProblem,
+    problem: Problem,
     solution: Solution,
     loo: LeaveOneOut | None = None,
     *,
@@ -124,16 +122,14 @@ def _separable_hinge_loss(fit: Fit) -> Bound:
     return _hinge_bound(fit, "Zhang (2004), Corollary 2.1", value, **terms)
 
 
-def _max_ent(problem: FlatProblem, source: str) -> tuple[Any, Any]:
+def _max_ent(problem: Problem, source: str) -> tuple[Any, Any]:
     """The scale and the margin."""
     if not isinstance(problem.loss, MaxEnt):
         raise NotApplicableError(f"{source} is for the maximum entropy loss")
     return on_host((problem.loss.scale, problem.loss.margin))
 
 
-def loo_max_ent_loss(
-    problem: FlatProblem, solution: Solution, loo: LeaveOneOut | None = None
-) -> Bound:
+def loo_max_ent_loss(problem: Problem, solution: Solution, loo: LeaveOneOut | None = None) -> Bound:
     """Mean L_k(W^k) <= Q + κ·(1 - exp(-τQ)) with Q = n·P/S: Zhang (2004), Theorem 3.1.
 
     With unit costs an error has a loss of at least ln(1 + exp(τγ))/τ, which gives `error_bound`.
@@ -147,7 +143,7 @@ def _max_ent_loss(fit: Fit) -> Bound:
     xp = namespace(f, scale, margin)
     penalty = -f.kappa * xp.expm1(-scale * f.objective)
     value = or_infinite(f.objective + penalty)
-    least = least_margin(fit.problem, margin)
+    least = fit.least_margin(margin)
     error = None if least is None else value * scale / xp.logaddexp(0, scale * least)
     return Bound(
         "Zhang (2004), Theorem 3.1",
@@ -161,7 +157,7 @@ def _max_ent_loss(fit: Fit) -> Bound:
 
 
 def loo_large_scale_hinge_loss(
-    problem: FlatProblem, solution: Solution, loo: LeaveOneOut | None = None
+    problem: Problem, solution: Solution, loo: LeaveOneOut | None = None
 ) -> Bound:
     """Mean H_k(W^k) <= n·P_H/S + κ + mean ln|GEN|/τ: Zhang (2004), after Theorem 3.1.
 
@@ -175,7 +171,7 @@ def _large_scale_hinge_loss(fit: Fit) -> Bound:
     scale, margin = _max_ent(fit.problem, "the large-scale bound")
     need(margin == 1, "the large-scale bound is for a margin of 1")
     fit.need_strong_convexity()
-    hinge_problem = dataclasses.replace(fit.problem, loss=MaxHinge())
+    hinge_problem = fit.problem.but(loss=MaxHinge())
     hinge = solve(hinge_problem, init=fit.solution)
     # What either fit has shown against the kernel counts, and NOT_CONVEX is the highest status.
     statuses = on_host((hinge.status, fit.solution.status))
@@ -187,7 +183,7 @@ def _large_scale_hinge_loss(fit: Fit) -> Bound:
 
 
 def applicable(
-    problem: FlatProblem, solution: Solution, loo: LeaveOneOut | None = None
+    problem: Problem, solution: Solution, loo: LeaveOneOut | None = None
 ) -> dict[str, Bound]:
     """Each bound on a leave-one-out mean whose conditions hold, under the name of its function."""
     fit, found = Fit(problem, solution, loo), {}

@@ -1,7 +1,8 @@
 """Exact leave-one-out: screening, refits and a certificate for each row."""
 
 from jaxmc.loo._driver import leave_one_out
+from jaxmc.loo._journal import Journal
 from jaxmc.loo._refit import refit
 from jaxmc.loo._result import LeaveOneOut
 
-__all__ = ["LeaveOneOut", "leave_one_out", "refit"]
+__all__ = ["Journal", "LeaveOneOut", "leave_one_out", "refit"]

@@ -1,4 +1,4 @@
-"""The host driver: polish, screen, then refit what is left, cheapest method first."""
+"""The one driver: polish the full solution, then run each stage over the open questions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,41 +7,24 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxmc import _dispatch, _inputs
-from jaxmc._numerics.rounding import is_double
-from jaxmc.hessians import _dense, _lists
-from jaxmc.loo._ball import screen
-from jaxmc.loo._job import Job
-from jaxmc.loo._journal import Journal, Start
-from jaxmc.loo._lanes import one_blas_thread
-from jaxmc.loo._refit import (
-    refit_rows,
-    require_convexity,
-    require_uniqueness,
-    resolve,
-    resolve_score_tol,
-)
+from jaxmc import _inputs
+from jaxmc.loo._journal import Journal, Record, Send
+from jaxmc.loo._lanes import in_chunks, one_blas_thread
+from jaxmc.loo._ledger import Ledger
+from jaxmc.loo._questions import Questions
+from jaxmc.loo._refit import require_convexity, require_uniqueness, resolve, resolve_score_tol
 from jaxmc.loo._result import LeaveOneOut, summarize
-from jaxmc.loo._stages import (
-    _dual_screen,
-    _joint_newton,
-    _newton_screen,
-    _pivoting,
-    _quasi_newton,
-    _shared_ascent,
-)
-from jaxmc.loo._stages._working_set import Pairs
-from jaxmc.losses import MaxEnt, MaxHinge, SumHinge
-from jaxmc.problems import FlatProblem
+from jaxmc.loo._stages import STAGES
+from jaxmc.loo._stages._base import Options, Pass, Run, Stage
+from jaxmc.problems import Certificate, Problem
 from jaxmc.solvers import Solution, Solver, Status, _loop
-from jaxmc.solvers._default import Method
 
 # The share of the tolerance that the full solution's own error may use up.
 _POLISH = 0.1
 
 
 def leave_one_out(
-    problem: FlatProblem,
+    problem: Problem,
     solution: Solution | None = None,
     *,
     rows: Any = None,
@@ -50,6 +33,7 @@ def leave_one_out(
     solver: Solver | None = None,
     max_steps: ArrayLike | None = None,
     progress: Callable[[int, int], Any] | None = None,
+    journal: Journal | None = None,
 ) -> LeaveOneOut:
     """Solves, for each row k, the problem with that row's weight at zero and lam·n unchanged.
 
@@ -66,82 +50,115 @@ def leave_one_out(
             its refits share work.
         max_steps: the cap on the steps of the polish and of each attempt at a refit.
         progress: called with the number of finished rows and the total, as they finish.
+        journal: a `jaxmc.loo.Journal`, to save finished rows, resume from them, or spread the
+            work over devices.
     """
     if _inputs.is_traced(jax.tree.leaves((problem, solution, rows, score_tol, max_steps))):
         raise ValueError("leave_one_out cannot be traced: under jit or vmap use jaxmc.loo.refit")
     rows = _checked_rows(rows, problem.num_rows)
-    start = polish(problem, solution, need, score_tol, solver, max_steps)
-    return finish(problem, start, rows, Journal(progress=progress))
-
-
-def polish(
-    problem: FlatProblem,
-    solution: Solution | None,
-    need: str,
-    score_tol: ArrayLike | None,
-    solver: Solver | None,
-    max_steps: ArrayLike | None,
-    *,
-    as_it_is: bool = False,
-) -> Start:
-    """The first half of `leave_one_out`. A solution taken `as_it_is` is only certified again."""
     if need not in ("scores", "predictions"):
         raise ValueError(f'need must be "scores" or "predictions", but got {need!r}')
     score_tol = np.asarray(resolve_score_tol(problem, score_tol))
-    require_uniqueness(problem)
-    method, max_steps = resolve(problem, solver, max_steps)
-
-    start = _loop.starting_point(problem, solution)
-    require_convexity(solution is None or solution.status != int(Status.NOT_CONVEX))
-
-    with one_blas_thread():
-        polished, full = _loop.solve_to(
-            problem,
-            method,
-            *start,
-            np.array(_loop.default_tol(problem), problem.dtype),
-            np.array(_POLISH * score_tol, problem.dtype),
-            resolve(problem, solver, 0)[1] if as_it_is else max_steps,
+    journal = journal or Journal()
+    if journal.solution is None:
+        solution, full = polish(problem, solution, score_tol, solver, max_steps)
+        solution = journal.begin(solution)
+    else:
+        solution, full = (
+            journal.solution,
+            polish(problem, journal.solution, score_tol, solver, 0)[1],
         )
-        require_convexity(full.convex)
+
     if need == "predictions":
         score_tol = np.full_like(score_tol, np.inf)
-    solution = solution if as_it_is and solution is not None else polished
-    return Start(solution, full, method, score_tol, max_steps, solver is None)
+    method, max_steps = resolve(problem, solver, max_steps)
+    share_work = solver is None and bool(np.isfinite(solution.gap))
+    options = Options(method, score_tol, max_steps, share_work)
+    distinct, index = np.unique(rows, return_inverse=True)
+    ledger = _leave_out(problem, full, options, distinct, np.bincount(index), journal, progress)
+    return summarize(problem, ledger, index, rows, solution)
 
 
-@_dispatch.generic
-def finish(problem: FlatProblem, start: Start, rows: np.ndarray, journal: Journal) -> LeaveOneOut:
-    """The second half: the result for these rows."""
+def polish(
+    problem: Problem,
+    solution: Solution | None,
+    score_tol: ArrayLike | None,
+    solver: Solver | None,
+    max_steps: ArrayLike | None,
+) -> tuple[Solution, Certificate]:
+    """The full solution, as precise as screening for this tolerance needs it."""
+    require_uniqueness(problem)
+    method, max_steps = resolve(problem, solver, max_steps)
+    start = _loop.starting_point(problem, solution)
+    require_convexity(solution is None or solution.status != int(Status.NOT_CONVEX))
+    tol = np.array(_loop.default_tol(problem), problem.dtype)
+    score_tol = np.array(_POLISH * resolve_score_tol(problem, score_tol), problem.dtype)
     with one_blas_thread():
-        job = Job(problem, start, screen(problem, start.full), rows, journal)
-        if start.share_work and np.isfinite(start.solution.gap) and len(job.pending()):
-            _fast_paths(job, start.method)
-        refit_rows(job, start.method)
-        job.give_up()
-        return summarize(job, rows, start.solution)
+        solution, full = _loop.solve_to(problem, method, *start, tol, score_tol, max_steps)
+        require_convexity(full.convex)
+    return solution, full
 
 
-def _fast_paths(job: Job, method: Method) -> None:
-    """The methods whose refits share work: a factorisation that fits, or else trips to memory."""
-    problem = job.problem
-    if not problem.euclidean:
-        return
-    if type(problem.loss) is MaxEnt and _dense.can_store(problem):
-        metric = _newton_screen.make_metric(problem, job.full)
-        _newton_screen.screen_rows(job, metric)
-        _quasi_newton.refit_rows(job, metric)
-    elif type(problem.loss) is MaxEnt and _lists.can_store(problem):
-        if is_double(problem.dtype):
-            _joint_newton.refit_rows(job)
-    elif type(problem.loss) in (SumHinge, MaxHinge):
-        pairs = Pairs(problem, job.full)
-        if 2 * pairs.num_free <= _pivoting.MAX_SIZE:
-            if np.isinf(job.score_tol):
-                _dual_screen.screen_rows(job, pairs)
-            _pivoting.refit_rows(job, pairs)
-        else:
-            _shared_ascent.refit_rows(job, method)
+def settle(run: Run, closed: Callable[[np.ndarray], Any] = len) -> None:
+    """Closes every question of the run, and calls `closed` with their positions as it goes."""
+    ledger = run.ledger
+
+    def work_off(stage: Stage, work: Pass) -> None:
+        def kernel(index: np.ndarray, count: int) -> Any:
+            return work.kernel(run.questions.take(index), count)
+
+        for index, results in in_chunks(kernel, work.index, work.size, work.threads):
+            balls, more = results if work.review else (results, None)
+            ended = ledger.improve(index, balls, stage.name, stage.refits)
+            if work.review:
+                work.review(index, more)
+            if len(ended):
+                closed(ended)
+
+    with one_blas_thread():
+        for stage in STAGES:
+            if ledger.is_open.any() and stage.applies(run):
+                for work in stage.passes(run):
+                    work_off(stage, work)
+    if ledger.is_open.any():
+        closed(ledger.close(ledger.pending()))
+
+
+def _leave_out(
+    problem: Problem,
+    full: Certificate,
+    options: Options,
+    rows: np.ndarray,
+    copies: np.ndarray,
+    journal: Journal,
+    progress: Callable[[int, int], Any] | None,
+) -> Ledger:
+    """The closed ledger of sorted, distinct rows, each of which was asked for `copies` times."""
+    ledger = Ledger(problem, rows, options.score_tol)
+
+    def receive(record: Record) -> None:
+        if not np.isin(record["rows"], rows).all():
+            raise ValueError("the journal has rows that were not asked for, so it is another run's")
+        ledger.enter(np.searchsorted(rows, record["rows"]), record)
+        if progress is not None:
+            progress(int(copies[~ledger.is_open].sum()), int(copies.sum()))
+
+    for record in journal.records:
+        receive(record)
+    pending = rows[ledger.is_open]
+
+    def work(share: slice, device: Any, send: Send) -> None:
+        if not len(own := pending[share]):
+            return
+        placed = (problem, full) if device is None else jax.device_put((problem, full), device)
+        own_ledger = Ledger(problem, own, options.score_tol)
+        run = Run(placed[0], placed[1], options, Questions.leaving_out(own), own_ledger)
+        settle(run, lambda index: send({"rows": own[index]} | own_ledger.record(index)))
+
+    journal.run(work, receive)
+    if ledger.is_open.any():
+        raise ValueError(f"the journal's run left {ledger.is_open.sum()} rows undone")
+    return ledger
 
 
 def _checked_rows(rows: Any, num_rows: int) -> np.ndarray:

@@ -1,33 +1,35 @@
-"""What a leave-one-out run starts from, and what it tells its caller as rows finish."""
+"""Where a leave-one-out run keeps its progress. The library itself does no I/O."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from jax import Array
 
-from jaxmc.problems import Certificate
 from jaxmc.solvers import Solution
-from jaxmc.solvers._default import Method
 
-# Finished rows: their indices under "rows", and arrays that follow them. Workdirs store these.
 Record = Mapping[str, np.ndarray]
+"""Finished rows: their indices under "rows", and arrays that follow them. Workdirs store these."""
+Send = Callable[[Record], Any]
+Work = Callable[[slice, Any, Send], None]
+"""`work(share, device, send)` settles a slice of the open rows, and sends each row once."""
 
 
-class Start(NamedTuple):
-    """The polished solution with its certificate, and the settings of the refits."""
+class Journal:
+    """Keeps nothing, and does all the work here. A subclass can checkpoint a run, or spread it.
 
-    solution: Solution
-    full: Certificate
-    method: Method
-    score_tol: np.ndarray
-    max_steps: Array
-    share_work: bool
+    Attributes:
+        solution: what an earlier attempt at the same run gave to `begin`. It is used as it is.
+        records: what that attempt finished. Those rows are not computed again.
+    """
 
+    solution: Solution | None = None
+    records: Sequence[Record] = ()
 
-class Journal(NamedTuple):
-    """The rows of `known` are not computed again, and every other is given to `save` once."""
+    def begin(self, solution: Solution) -> Solution:
+        """Takes the newly polished solution, and returns the one to report."""
+        return solution
 
-    known: Sequence[Record] = ()
-    save: Callable[[Record], Any] | None = None
-    progress: Callable[[int, int], Any] | None = None
+    def run(self, work: Work, receive: Send) -> None:
+        """Has `work` called on slices that cover the open rows, each with a device or None, and
+        passes every record that is sent to `receive`, in this thread."""
+        work(slice(None), None, receive)

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array
 
 from jaxmc._numerics.devices import scratch_entries
-from jaxmc.problems import FlatProblem
+from jaxmc.problems import Problem
 
 # Enough rows to pay for mapping a kernel's scratch memory, and few enough to report progress.
 CHUNK = 64
@@ -29,23 +29,23 @@ _MAX_THREADS = 8
 BATCHED_TURN = threading.Lock()
 
 
-def _device(problem: FlatProblem) -> Any:
+def _device(problem: Problem) -> Any:
     return next(iter(jnp.asarray(problem.labels).devices()))
 
 
-def on_cpu(problem: FlatProblem) -> bool:
+def on_cpu(problem: Problem) -> bool:
     """Whether the problem's arrays live on a CPU."""
     return _device(problem).platform == "cpu"
 
 
-def batch_entries(problem: FlatProblem, on_a_cpu: int) -> int:
+def batch_entries(problem: Problem, on_a_cpu: int) -> int:
     """The numbers that all lanes of a batch may work on at a time."""
     if on_cpu(problem):
         return on_a_cpu
     return scratch_entries(_device(problem), problem.dtype.itemsize)
 
 
-def count_lanes(problem: FlatProblem, entries: int) -> int:
+def count_lanes(problem: Problem, entries: int) -> int:
     """The lanes of a batch, a power of two, when each works on that many numbers at a time.
 
     CPUs are fastest when a batch stays in their cache, and accelerators when it is large.
@@ -55,7 +55,7 @@ def count_lanes(problem: FlatProblem, entries: int) -> int:
     return 1 << max(fitting.bit_length() - 1, 0)
 
 
-def count_threads(problem: FlatProblem) -> int:
+def count_threads(problem: Problem) -> int:
     """The chunks to run at once, for a kernel that has no batched factorisation in it.
 
     A kernel's operations are too small for XLA to spread over cores, so on a CPU each core takes
@@ -138,7 +138,7 @@ def in_batches(
     return jax.lax.fori_loop(0, (count + lanes - 1) // lanes, step, (scratch, blank))[1]
 
 
-def in_lanes(lane: Callable[..., Any], inputs: tuple[Array, ...], count: Array, lanes: int) -> Any:
+def in_lanes(lane: Callable[..., Any], inputs: tuple[Any, ...], count: Array, lanes: int) -> Any:
     """`in_batches` of a function of one row's inputs, which needs no scratch memory."""
     return in_batches(lambda _, given: (None, each_lane(lane)(*given)), None, inputs, count, lanes)
 

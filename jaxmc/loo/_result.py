@@ -1,14 +1,17 @@
 """What `leave_one_out` returns."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxmc.loo._job import Job
+from jaxmc._numerics.pytree import register_variant
+from jaxmc._rates import error_rate
+from jaxmc.loo._ledger import STAGE_NAMES, Ledger
 from jaxmc.losses._base import relative_scores
-from jaxmc.problems import FlatProblem
+from jaxmc.problems import FlatProblem, Problem, Reading
 from jaxmc.problems.flat._certificate import violation_rounding
 from jaxmc.solvers import Solution
 
@@ -47,6 +50,28 @@ class LeaveOneOut:
     """The exact error rate lies in here: each uncertified row is counted both ways."""
     solution: Solution
     """The full solution, after polishing."""
+    stage_index: np.ndarray | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    """`stage` as integers, which `jax.jit` can take."""
+
+    @property
+    def stage(self) -> np.ndarray:
+        """The name of the stage that gave each row its bounds."""
+        index = np.zeros(len(self.rows), int) if self.stage_index is None else self.stage_index
+        return np.array(STAGE_NAMES)[index]
+
+
+@register_variant
+@dataclasses.dataclass(frozen=True)
+class ChainLeaveOneOut(LeaveOneOut):
+    """A candidate is a whole labelling. `scores` is (rows, T, c) and `prediction` (rows, T), as for
+    a model, and `error` counts the sequences with any wrong label."""
+
+    transitions: np.ndarray
+    """(rows, c, c): with `scores`, they give the held-out score of every labelling."""
+    token_error: float
+    """The weighted share of wrong labels."""
+    token_error_interval: tuple[float, float]
+    """The exact share lies in here: each token of an uncertified row is counted both ways."""
 
 
 @jax.jit
@@ -59,41 +84,47 @@ def _read_scores(problem: FlatProblem, scores: Array, score_error: Array) -> tup
     return margin, loss.value(violations), loss.value_error(violations, score_error)
 
 
-def _unknown_as_inf(bound: np.ndarray) -> np.ndarray:
-    return np.where(np.isnan(bound), np.inf, bound)
-
-
-def summarize(job: Job, rows: np.ndarray, solution: Solution) -> LeaveOneOut:
-    """The result for these rows."""
-    problem, balls = job.problem, job.balls
-    margin, loss, loss_error = (
-        np.asarray(column)[rows]
-        for column in _read_scores(problem, balls.scores, balls.score_error)
+def _flat_details(problem: FlatProblem, rows: np.ndarray, reading: Reading) -> dict[str, Any]:
+    # Arrays of all rows share one compilation.
+    scores, errors = (
+        np.zeros(problem.dual_shape, problem.dtype),
+        np.zeros(problem.num_rows, problem.dtype),
     )
-    scores = balls.scores[rows]
+    scores[rows], errors[rows] = reading.scores, reading.score_error
+    margin, loss, loss_error = (np.asarray(a)[rows] for a in _read_scores(problem, scores, errors))
     mask = True if problem.mask is None else np.asarray(problem.mask)[rows]
-    prediction = np.where(mask, scores, -np.inf).argmax(-1)
-    certified = job.certified(rows)
-    wrong = prediction != np.asarray(problem.labels)[rows]
-    weights = np.asarray(problem.weights, float)[rows]
+    prediction = np.where(mask, reading.scores, -np.inf).argmax(-1)
+    return {"margin": margin, "loss": loss, "loss_error": loss_error, "prediction": prediction}
 
-    def rate(counted: np.ndarray) -> float:
-        return float(np.average(counted, weights=weights)) if weights.any() else np.nan
 
-    return LeaveOneOut(
-        rows=rows,
-        scores=scores,
-        margin=margin,
-        score_error=_unknown_as_inf(balls.score_error[rows]),
-        loss=loss,
-        loss_error=_unknown_as_inf(loss_error),
-        distance=balls.distance[rows],
-        distance_error=_unknown_as_inf(balls.distance_error[rows]),
-        prediction=prediction,
-        certified=certified,
-        converged=job.converged(rows),
-        refitted=job.refitted[rows],
-        error=rate(wrong),
-        error_interval=(rate(wrong & certified), rate(wrong | ~certified)),
-        solution=solution,
+def summarize(
+    problem: Problem, ledger: Ledger, index: np.ndarray, rows: np.ndarray, solution: Solution
+) -> LeaveOneOut:
+    """The result for the closed questions at `index`, which are about these rows."""
+    reading, distance, distance_error, _ = ledger.balls(index)
+    fields = (
+        _flat_details(problem, rows, reading)
+        if isinstance(problem, FlatProblem)
+        else reading.details
     )
+    fields = fields | {
+        "rows": rows,
+        "scores": reading.scores,
+        "score_error": reading.score_error,
+        "distance": distance,
+        "distance_error": distance_error,
+        "certified": ledger.certified(index, reading),
+        "converged": ledger.converged(index, reading),
+        "refitted": ledger.refitted[index],
+        "stage_index": ledger.stages[index],
+        "solution": solution,
+    }
+    for name in ("score_error", "loss_error", "distance_error"):
+        fields[name] = np.where(np.isnan(fields[name]), np.inf, fields[name])
+    labels, weights = np.asarray(problem.labels)[rows], np.asarray(problem.weights, float)[rows]
+    wrong = (fields["prediction"] != labels).reshape(len(rows), -1).sum(1)
+    fields["error"], fields["error_interval"] = error_rate(wrong > 0, fields["certified"], weights)
+    if isinstance(problem, FlatProblem):
+        return LeaveOneOut(**fields)
+    tokens = error_rate(wrong, fields["certified"], weights, most=(labels >= 0).sum(1))
+    return ChainLeaveOneOut(**fields, token_error=tokens[0], token_error_interval=tokens[1])

@@ -7,7 +7,8 @@ A *row* is one example: a feature vector, a candidate list or a sequence.
 
 import abc
 import dataclasses
-from typing import Any, Self
+from types import ModuleType
+from typing import Any, NamedTuple, Self
 
 import chex
 import jax.numpy as jnp
@@ -20,6 +21,16 @@ from jaxmc.features._base import Features
 from jaxmc.losses import Loss
 from jaxmc.problems._certificate import Certificate
 from jaxmc.regularizers._block_norm import Euclidean, Regularizer
+
+
+class Reading(NamedTuple):
+    """What holds of one row for all parameters in a ball. Leading axes run over rows."""
+
+    scores: Any
+    score_error: Any
+    """No difference of two candidates' scores is further than this from that of `scores`."""
+    details: dict[str, Any]
+    """What cannot be told from those two alone, as fields of the problem's `LeaveOneOut`."""
 
 
 class Problem(abc.ABC):
@@ -113,6 +124,27 @@ class Problem(abc.ABC):
     @abc.abstractmethod
     def stationarity(self, params: Array) -> Array:
         """For a smooth loss, the parameters of the gradient of P/lam."""
+
+    @abc.abstractmethod
+    def widen(self, bound: Array) -> Array:
+        """Allows for the rounding of the rows' norms, and of the scalar arithmetic in a bound."""
+
+    @abc.abstractmethod
+    def bounded_norm(self, params: Array) -> tuple[Array, Array]:
+        """The regulariser's norm of a rounded difference of parameters, and its error's bound."""
+
+    @abc.abstractmethod
+    def removal_lengths(self, full: Certificate) -> tuple[Certificate, Array]:
+        """A certificate of the same iterate, and for each row a bound on the dual norm of its
+        term of that certificate's V."""
+
+    @abc.abstractmethod
+    def read(self, row: Array, center: Array, radius: Array) -> Reading:
+        """What holds of a row's scores for all parameters within `radius` of `center`."""
+
+    @abc.abstractmethod
+    def is_certified(self, rows: Any, reading: Reading, xp: ModuleType = jnp) -> Any:
+        """Whether all of those parameters make one prediction. `xp` may be NumPy."""
 
     def objective(self, losses: Array, penalty: ArrayLike) -> Array:
         """P, from each row's loss and R."""

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from jaxmc.hessians import _dense
-from jaxmc.loo import LeaveOneOut, _driver, _refit, leave_one_out
+from jaxmc.loo import LeaveOneOut, leave_one_out
+from jaxmc.loo._driver import polish
 from jaxmc.loo._lanes import count_threads, on_cpu, on_threads
 from jaxmc.losses import MaxEnt
 from jaxmc.problems import FlatProblem
 from jaxmc.selection._grid import Point
 from jaxmc.selection._path import Settings, shortfall
 from jaxmc.selection._verdict import Trial, Verdict
-from jaxmc.solvers import Solution, _loop
+from jaxmc.solvers import Solution
 from jaxmc.solvers._record import record
 
 UNDECIDED = (
@@ -63,14 +64,12 @@ def leave_each_out(
 
 def _full_fits(base: FlatProblem, path: list[Point], settings: Settings) -> Iterator[Solution]:
     """Each from its neighbour's, by the method and to the precision that `leave_one_out` wants."""
-    tol = np.array(_loop.default_tol(base), base.dtype)
-    score_tol = np.array(_driver._POLISH * _refit.resolve_score_tol(base, None), base.dtype)
-    solution = corner = None
+    solution: Solution | None = None
+    corner = solution
     for point in path:
         problem, first = point.of(base), point.C == path[0].C
-        method, max_steps = _refit.resolve(problem, settings.solver, settings.max_steps)
-        start = _loop.starting_point(problem, corner if first else solution)
-        solution = _loop.solve_to(problem, method, *start, tol, score_tol, max_steps)[0]
+        start = corner if first else solution
+        solution = polish(problem, start, None, settings.solver, settings.max_steps)[0]
         corner = solution if first else corner
         yield solution
 
@@ -78,7 +77,7 @@ def _full_fits(base: FlatProblem, path: list[Point], settings: Settings) -> Iter
 def _count_points(problem: FlatProblem, settings: Settings) -> int:
     """The points to work on at once. Small dense maxent spends most of its time on its Hessian,
     where it keeps one core busy. Other refits spread over the cores by themselves."""
-    fast = isinstance(problem.loss, MaxEnt) and problem.euclidean and settings.solver is None
+    fast = type(problem.loss) is MaxEnt and problem.euclidean and settings.solver is None
     if not (fast and _dense.can_store(problem) and on_cpu(problem)):
         return 1
     width, classes = problem.params_shape

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc.loo._ball import Ball, screen
+from jaxmc.loo._ball import exact_scores
 from jaxmc.loo._lanes import BATCHED_TURN
 from jaxmc.loo._refit import require_convexity
-from jaxmc.problems import Certificate, FlatProblem
+from jaxmc.problems import Certificate, FlatProblem, Reading
 from jaxmc.selection._grid import Point
 from jaxmc.selection._verdict import Trial, Verdict, judge
 from jaxmc.solvers import Solution, Solver, Status, _loop
@@ -139,21 +139,20 @@ def examiner(rows: FlatProblem, first: int = 0) -> Examiner:
     mask = None if rows.mask is None else np.asarray(rows.mask)[first:]
 
     def examine(point: Point, certificate: Certificate) -> Verdict:
-        ball = jax.device_get(_exact_scores(point.like(rows), certificate))
-        return judge(ball.scores[..., first:, :], ball.score_error[..., first:], labels, mask)
+        scores, error, _ = jax.device_get(_exact_scores(point.like(rows), certificate))
+        return judge(scores[..., first:, :], error[..., first:], labels, mask)
 
     return examine
 
 
 @jax.jit
-def _exact_scores(rows: FlatProblem, fit: Certificate) -> Ball:
-    """The ball of each row's scores under the exact solution: a screen that removes no dual."""
+def _exact_scores(rows: FlatProblem, fit: Certificate) -> Reading:
+    """`exact_scores` for any lanes of fits, on rows whose features extend theirs."""
     if fit.primal_value.ndim:
         return jax.vmap(functools.partial(_exact_scores, rows))(fit)
 
     def extended(params: Array) -> Array:
         return jnp.zeros(rows.params_shape, rows.dtype).at[: len(params)].set(params)
 
-    no_dual = jnp.zeros(rows.dual_shape, rows.dtype)
     fit = fit._replace(params=extended(fit.params), residual=extended(fit.residual))
-    return screen(dataclasses.replace(rows, weights=no_dual[:, 0]), fit._replace(dual=no_dual))
+    return exact_scores(rows, fit)

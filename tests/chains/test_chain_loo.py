@@ -9,7 +9,6 @@ from chain_reference import CLASSES, make_words
 
 import jaxmc
 from jaxmc import bounds
-from jaxmc.problems.chain._held_out import read
 
 
 @functools.cache
@@ -93,7 +92,7 @@ def test_no_parameters_in_the_ball_decode_otherwise():
     words = make_words()
     problem, params, radii = words.problem(), words.optimum, np.geomspace(1e-3, 3, 200)
     certified = jax.jit(
-        jax.vmap(lambda k, r: read(problem, k, jnp.array(params), r).certified, (None, 0))
+        jax.vmap(lambda k, r: problem.read(k, jnp.array(params), r).details["certified"], (None, 0))
     )
     for row, (_, features, _, _) in enumerate(words.lists):
         best = (features @ params.ravel()).argmax()

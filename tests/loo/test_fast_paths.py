@@ -6,15 +6,15 @@ import pytest
 from reference import assert_true, brute_force, make_case
 
 import jaxmc
-from jaxmc.loo import _driver, _lanes
-from jaxmc.loo._stages import _pivoting, _quasi_newton
+from jaxmc.loo import _lanes
+from jaxmc.loo._stages import _pivoting
 
 each_hinge = pytest.mark.parametrize("loss", ["sum_hinge", "max_hinge"])
 
 
 @pytest.fixture(autouse=True)
-def no_generic_refit(monkeypatch):
-    monkeypatch.setattr(_driver, "refit_rows", lambda job, solver: None)
+def no_generic_refit(skip_stages):
+    skip_stages("refit")
 
 
 def assert_true_of(case, loo, rows):
@@ -69,22 +69,23 @@ def test_pivoting_in_many_lanes(monkeypatch):
         ("sum_hinge", np.float32, 1e-5),
     ],
 )
-def test_dual_screening(loss, dtype, tol, monkeypatch):
-    monkeypatch.setattr(_pivoting, "refit_rows", lambda job, pairs: None)
+def test_dual_screening(loss, dtype, tol, skip_stages):
+    skip_stages("pivoting")
     case = make_case(loss, 0.5, shape=(1100, 4, 4))
     problem = case.problem(dtype)
     options = {"solution": jaxmc.solve(problem, tol=tol), "need": "predictions", "max_steps": 0}
     first = jaxmc.leave_one_out(problem, solver=jaxmc.solvers.Newton(), **options)
     loo = jaxmc.leave_one_out(problem, **options)
     gained = np.flatnonzero(loo.certified & ~first.certified)
+    assert set(loo.stage[gained]) == {"dual_screen"}
     assert len(gained) > 0.3 * np.sum(~first.certified)
     assert_true_of(case, loo, gained[np.argsort(loo.score_error[gained])[:8]])
 
 
 @pytest.mark.parametrize("loss", ["max_ent", "large_margin"])
 @pytest.mark.parametrize("seed", range(4))
-def test_second_order_screening(loss, seed, monkeypatch):
-    monkeypatch.setattr(_quasi_newton, "refit_rows", lambda job, metric: None)
+def test_second_order_screening(loss, seed, skip_stages):
+    skip_stages("quasi_newton")
     case = make_case(loss, [0.03, 1.0, 10.0, 1000.0][seed], seed, shape=(200, 3, 3), spread=1.5)
     truth = brute_force(case)
     for tol in (0.0, 1e-4):
@@ -94,9 +95,9 @@ def test_second_order_screening(loss, seed, monkeypatch):
         assert tol or np.median(loo.score_error) < 1e-2
 
 
-def test_second_order_screening_is_nearly_tight(monkeypatch):
+def test_second_order_screening_is_nearly_tight(skip_stages):
     """With one feature and two classes there is little slack, so a wrong constant would show."""
-    monkeypatch.setattr(_quasi_newton, "refit_rows", lambda job, metric: None)
+    skip_stages("quasi_newton")
     case = make_case(jaxmc.MaxEnt(2.0), 100.0, shape=(400, 1, 2), plain=True)
     case = case.but(x=np.ones((400, 1)), y=1 * (np.arange(400) < 20))
     rows = np.array([0, 399])

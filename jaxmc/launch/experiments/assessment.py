@@ -11,8 +11,8 @@ import jaxmc
 from jaxmc.launch.inputs.examples import best, margins
 from jaxmc.launch.inputs.job import Job
 from jaxmc.launch.reports.description import Fitted
-from jaxmc.loo import _ball
-from jaxmc.problems.chain import _held_out
+from jaxmc.loo._ball import exact_scores
+from jaxmc.problems import Reading
 from jaxmc.solvers import Solution
 
 
@@ -39,25 +39,28 @@ def assess(job: Job, fitted: Fitted, with_proof: bool) -> Assessment:
 
 
 @jax.jit
+def exact_reading(problem: jaxmc.Problem, solution: Solution) -> Reading:
+    """Each row's scores under the exact solution."""
+    reading = exact_scores(problem, problem.certify(solution.params, solution.dual))
+    sound = jnp.isfinite(solution.gap)
+    return reading._replace(score_error=jnp.where(sound, reading.score_error, jnp.inf))
+
+
+@jax.jit
 def _judge(problem: jaxmc.Problem, solution: Solution, scores: Array) -> tuple[Array, Array]:
     """Each row's loss, and the prediction of the exact solution where it is proved, or else −1."""
-    found = problem.certify(solution.params, solution.dual)
-    # With no dual to remove, the ball of every row is the one that holds the full solution.
-    ball = _ball.screen(problem, found._replace(dual=jnp.zeros_like(found.dual)))
-    proved = _ball.is_certified(ball.scores, ball.score_error, problem.mask)
-    proved &= found.convex & jnp.isfinite(solution.gap)
+    reading = exact_reading(problem, solution)
     loss = problem.loss(scores, problem.labels, mask=problem.mask, cost=problem.cost)
-    exact = ball.scores if problem.mask is None else jnp.where(problem.mask, ball.scores, -jnp.inf)
-    return loss, jnp.where(proved, exact.argmax(axis=1), -1)
+    exact = jnp.where(True if problem.mask is None else problem.mask, reading.scores, -jnp.inf)
+    return loss, jnp.where(problem.is_certified(slice(None), reading), exact.argmax(axis=1), -1)
 
 
 @jax.jit
 def _judge_sequences(problem: Any, solution: Solution) -> tuple[Array, ...]:
-    found = problem.certify(solution.params, solution.dual)
-    radius = found.params_radius()
+    radius = problem.certify(solution.params, solution.dual).params_radius()
 
     def judge(row: Array) -> tuple[Array, ...]:
-        one = _held_out.read(problem, row, solution.params, radius)
-        return one.prediction, one.margin, one.loss, one.certified
+        details = problem.read(row, solution.params, radius).details
+        return tuple(details[name] for name in Assessment._fields)
 
     return jax.lax.map(judge, jnp.arange(problem.num_rows))

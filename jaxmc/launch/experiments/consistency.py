@@ -4,21 +4,18 @@ Equal rows are one input, and their weights give its labels' probabilities.
 """
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-import jaxmc
 from jaxmc.launch.config import Config
 from jaxmc.launch.experiments import fit
+from jaxmc.launch.experiments.assessment import exact_reading
 from jaxmc.launch.experiments.task import Task
 from jaxmc.launch.inputs.examples import Examples, margins, rate
 from jaxmc.launch.inputs.job import Job, make_job_of_rows
 from jaxmc.launch.reports import description
 from jaxmc.launch.reports.report import Report, numbers
 from jaxmc.launch.runtime.site import Site
-from jaxmc.loo._ball import Ball
-from jaxmc.selection._path import _exact_scores
 
 
 def prepare(config: Config) -> Task:
@@ -28,7 +25,7 @@ def prepare(config: Config) -> Task:
 def run(job: Job, site: Site) -> Report:
     """The gaps between scores, as means over the rows, and what the certificate proves of them."""
     solution, weights = fit.solve(job), job.train.weights
-    ball = jax.device_get(_scores(job.problem, solution))
+    ball = jax.device_get(exact_reading(job.problem, solution))
     bayes = _bayes_classes(job.train)
     lead = margins(ball.scores, bayes)
     values = {
@@ -39,16 +36,6 @@ def run(job: Job, site: Site) -> Report:
     }
     report = description.outline(job, solution)
     return report.extended(results={"consistency": values}, details=[numbers(values)])
-
-
-@jax.jit
-def _scores(problem: jaxmc.Problem, solution: jaxmc.Solution) -> Ball:
-    certificate = problem.certify(solution.params, solution.dual)
-    ball, sound = (
-        _exact_scores(problem, certificate),
-        certificate.convex & jnp.isfinite(solution.gap),
-    )
-    return ball._replace(score_error=jnp.where(sound, ball.score_error, jnp.inf))
 
 
 def _bayes_classes(train: Examples) -> np.ndarray:

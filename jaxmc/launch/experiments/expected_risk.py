@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 import jaxmc
-from jaxmc.bounds._facts import Fit
+from jaxmc.bounds._fit import Fit
 from jaxmc.launch.config import Config
 from jaxmc.launch.experiments import fit
 from jaxmc.launch.experiments.task import Task

@@ -1,7 +1,7 @@
 """Leave-one-out of a job, spread over devices and continued from checkpoints."""
 
+import collections
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,8 +14,7 @@ from jaxmc.launch.runtime import cluster, progress
 from jaxmc.launch.runtime.cluster import Parts
 from jaxmc.launch.runtime.site import Site
 from jaxmc.launch.runtime.spread import Share
-from jaxmc.loo import _driver
-from jaxmc.loo._journal import Journal, Record, Start
+from jaxmc.loo._journal import Journal, Record, Send, Work
 from jaxmc.loo._refit import NotConvexError
 
 
@@ -29,62 +28,65 @@ class Measured:
 
 def measure(job: Job, site: Site) -> Measured:
     """The result's solution is on the host, and judged at `solver.tol`."""
-    rows = np.arange(len(job.train)) if job.rows is None else job.rows
+    config, total = job.config, len(job.train if job.rows is None else job.rows)
     try:
-        with progress.bar("leave-one-out", total=len(rows), unit="row") as update:
-            return _leave_out(job, site, _polish(job, site), rows, update)
+        with progress.bar("leave-one-out", total=total, unit="row") as update:
+            journal = _Checkpoints(job, site)
+            loo = jaxmc.leave_one_out(
+                job.problem,
+                journal.first_fit,
+                rows=job.rows,
+                need=config.loo.need,
+                score_tol=config.loo.score_tol,
+                solver=job.solver,
+                max_steps=config.solver.max_steps,
+                progress=update,
+                journal=journal,
+            )
     except NotConvexError as error:
         # Beforehand, a large precomputed matrix is checked only on a sample of its rows.
-        raise BadDataError(f"{job.config.data.train}: {error}") from None
+        raise BadDataError(f"{config.data.train}: {error}") from None
+    return Measured(loo, {"resumed": total - sum(journal.done.values())} | journal.done)
 
 
-def _polish(job: Job, site: Site) -> Start:
-    config, tol = job.config, job.config.solver.tol
-    options = config.loo.need, config.loo.score_tol, job.solver, config.solver.max_steps
-    for record in site.records("solution"):
-        saved: dict[str, Any] = dict(record)
-        return _driver.polish(job.problem, jaxmc.Solution(**saved), *options, as_it_is=True)
+class _Checkpoints(Journal):
+    """Keeps the polished solution and the finished rows in the workdir, and uses every device."""
 
-    # Without a first fit, the polish makes it, and one program fewer is compiled.
-    first = None if tol is None else fit.solve(job)
-    start = _driver.polish(job.problem, first, *options)
-    solution = jax.device_get(start.solution)
-    if first is not None:
-        # The polished solution's status is for the default tolerance, not the user's.
-        met = solution.gap <= tol * solution.primal_value
-        status = jaxmc.Status.CONVERGED if met else solution.status or first.status
-        solution = dataclasses.replace(solution, status=np.int32(status))
-    site.save(site.part("solution", vars(solution)))
-    return start._replace(solution=solution)
+    def __init__(self, job: Job, site: Site) -> None:
+        self._site, self._tol = site, job.config.solver.tol
+        saved: dict[str, Any] = dict(next(iter(site.records("solution")), {}))
+        self.solution = jaxmc.Solution(**saved) if saved else None
+        self.records = list(site.records("rows"))
+        # Without a first fit, the polish makes it, and one program fewer is compiled.
+        self.first_fit = None if saved or self._tol is None else fit.solve(job)
+        self.done: collections.Counter[str] = collections.Counter()
 
+    def begin(self, solution: jaxmc.Solution) -> jaxmc.Solution:
+        solution = jax.device_get(solution)
+        if self.first_fit is not None and self._tol is not None:
+            # The polished solution's status is for the default tolerance, not the user's.
+            met = solution.gap <= self._tol * solution.primal_value
+            status: Any = (
+                jaxmc.Status.CONVERGED if met else solution.status or self.first_fit.status
+            )
+            status = np.int32(status)
+            solution = dataclasses.replace(solution, status=status)
+        self._site.save(self._site.part("solution", vars(solution)))
+        return solution
 
-def _leave_out(
-    job: Job, site: Site, start: Start, rows: np.ndarray, update: Callable[[int, int], None]
-) -> Measured:
-    records = list(site.records("rows"))
-    pending = np.setdiff1d(rows, np.concatenate([rows[:0], *(old["rows"] for old in records)]))
-    work = {"resumed": len(rows) - len(pending)}
+    def run(self, work: Work, receive: Send) -> None:
+        site = self._site
 
-    def compute(share: Share) -> None:
-        if not len(pending[share.tasks]):
-            return
-        problem, full = jax.device_put((job.problem, start.full), share.device)
-        (device,) = full.params.devices()
+        def compute(share: Share) -> None:
+            def send(record: Record) -> None:
+                share.send(site.part("rows", {**record, "device": np.array(str(share.device))}))
 
-        def save(record: Record) -> None:
-            share.send(site.part("rows", {**record, "device": np.array(str(device))}))
+            work(share.tasks, share.device, send)
 
-        journal = Journal(save=save)
-        _driver.finish(problem, start._replace(full=full), pending[share.tasks], journal)
+        def collect(parts: Parts) -> None:
+            site.save(parts)
+            for record in map(cluster.from_bytes, parts.values()):
+                self.done[str(record["device"])] += len(record["rows"])
+                receive(record)
 
-    def receive(parts: Parts) -> None:
-        site.save(parts)
-        for record in map(cluster.from_bytes, parts.values()):
-            records.append(record)
-            device = str(record["device"])
-            work[device] = work.get(device, 0) + len(record["rows"])
-        update(sum(work.values()), len(rows))
-
-    update(work["resumed"], len(rows))
-    site.spread(compute, receive)
-    return Measured(_driver.finish(job.problem, start, rows, Journal(known=records)), work)
+        site.spread(compute, collect)

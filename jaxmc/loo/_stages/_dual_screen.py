@@ -6,6 +6,7 @@ predictions and for few scores.
 """
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -16,8 +17,10 @@ from jax import Array
 from jaxmc._numerics.indices import same_index
 from jaxmc._numerics.rounding import matmul
 from jaxmc.loo._ball import Ball, certified_ball
-from jaxmc.loo._job import Job
-from jaxmc.loo._lanes import CHUNK, count_lanes, count_threads, in_chunks, in_lanes
+from jaxmc.loo._lanes import CHUNK, count_lanes, count_threads, in_lanes
+from jaxmc.loo._questions import Questions
+from jaxmc.loo._stages._base import Pass, Run, Stage
+from jaxmc.loo._stages._pivoting import can_pivot
 from jaxmc.loo._stages._working_set import Pairs, WorkingSet, to_device
 from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.problems.flat._certificate import amend, amend_support
@@ -41,31 +44,39 @@ class _Shared(NamedTuple):
     """Each variable's position in `rows`."""
 
 
-def screen_rows(job: Job, pairs: Pairs) -> None:
-    """Screens the pending rows, where a working set is much smaller than the data."""
-    problem, size, pending = job.problem, pairs.size(_SIZE_PER_FREE_PAIR), job.pending()
-    implicit = problem.features.implicit
-    if not len(pending) or (4 * size > problem.num_rows and not implicit):
-        return
-    variables = pairs.working_set(size, [])
-    used = np.unique(variables.row)
-    if implicit:
-        support = np.asarray(job.full.params).any(1) | np.asarray(job.full.dual).any(1)
-        used = np.union1d(np.union1d(used, pending), np.flatnonzero(support))
-        size = min(128 * -(-len(used) // 128), problem.num_rows)
-        if size > _MAX_SUPPORT:
-            return
-    rows = np.concatenate([used, np.setdiff1d(np.arange(2 * size), used)])[:size]
-    penalties = _PENALTY * np.where(variables.scale > 0, variables.scale, 1)
-    inverse = np.linalg.inv(pairs.gram(variables) + np.diag(penalties))
-    slots = np.searchsorted(used, variables.row)
-    shared = to_device(_Shared(variables, inverse, penalties, rows, slots), problem.dtype)
+class DualScreen(Stage):
+    name = "dual_screen"
+    refits = False
 
-    lanes = count_lanes(problem, 8 * size * problem.num_classes)
-    kernel = functools.partial(_screen_chunk, problem, job.full, shared, lanes)
-    chunks = in_chunks(kernel, pending, max(4 * CHUNK, lanes), count_threads(problem))
-    for chunk, balls in chunks:
-        job.record(chunk, balls, refitted=False)
+    def applies(self, run: Run) -> bool:
+        """For predictions, where a working set is much smaller than the data."""
+        if not (np.isinf(run.options.score_tol) and can_pivot(run)):
+            return False
+        size = run.shared(Pairs).size(_SIZE_PER_FREE_PAIR)
+        return run.problem.features.implicit or 4 * size <= run.problem.num_rows
+
+    def passes(self, run: Run) -> Iterator[Pass]:
+        problem, pairs, pending = run.problem, run.shared(Pairs), run.ledger.pending()
+        size, implicit = pairs.size(_SIZE_PER_FREE_PAIR), problem.features.implicit
+        variables = pairs.working_set(size, [])
+        used = np.unique(variables.row)
+        if implicit:
+            support = np.asarray(run.full.params).any(1) | np.asarray(run.full.dual).any(1)
+            used = np.union1d(
+                np.union1d(used, run.questions.scored[pending]), np.flatnonzero(support)
+            )
+            size = min(128 * -(-len(used) // 128), problem.num_rows)
+            if size > _MAX_SUPPORT:
+                return
+        rows = np.concatenate([used, np.setdiff1d(np.arange(2 * size), used)])[:size]
+        penalties = _PENALTY * np.where(variables.scale > 0, variables.scale, 1)
+        inverse = np.linalg.inv(pairs.gram(variables) + np.diag(penalties))
+        slots = np.searchsorted(used, variables.row)
+        shared = to_device(_Shared(variables, inverse, penalties, rows, slots), problem.dtype)
+
+        lanes = count_lanes(problem, 8 * size * problem.num_classes)
+        kernel = functools.partial(_screen_chunk, problem, run.full, shared, lanes)
+        yield Pass(kernel, pending, max(4 * CHUNK, lanes), count_threads(problem))
 
 
 def _moves(problem: FlatProblem, shared: _Shared, rows: Array, alphas: Array) -> Array:
@@ -99,10 +110,10 @@ def _screen_chunk(
     full: Certificate,
     shared: _Shared,
     lanes: int,
-    rows: Array,
+    chunk: Questions,
     num_real: Array,
 ) -> Ball:
-    variables, part = shared.variables, problem.take(shared.rows)
+    variables, part, rows = shared.variables, problem.take(shared.rows), chunk.scored
 
     def lane(row: Array, moves: Array) -> Ball:
         dual = full.dual[shared.rows].at[shared.slots].add(variables.dual_changes(problem, moves))

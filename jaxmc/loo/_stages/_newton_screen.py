@@ -5,7 +5,7 @@ third derivative is bounded by its second, the error of the Newton step towards 
 quantities of H alone. docs/certificates.md has the proof, in the letters used here.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -19,8 +19,9 @@ from jaxmc.features._dense import triangle_index
 from jaxmc.hessians import _dense
 from jaxmc.hessians._dense import dense
 from jaxmc.loo._ball import Ball, ball_around
-from jaxmc.loo._job import Job
-from jaxmc.loo._lanes import count_threads, in_chunks, on_cpu
+from jaxmc.loo._lanes import count_threads, on_cpu
+from jaxmc.loo._questions import Questions
+from jaxmc.loo._stages._base import Pass, Run, Stage
 from jaxmc.losses import MaxEnt
 from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.problems.flat._certificate import bounded_violations
@@ -98,18 +99,24 @@ def _each_times(matrices: Array, vectors: Array) -> Array:
     return (matrices * vectors[:, None]).sum(-1)
 
 
-def screen_rows(job: Job, metric: Metric) -> None:
-    """Screens the pending rows. In float32 the proof's allowance for rounding is too large."""
-    problem = job.problem
-    if not is_double(problem.dtype):
-        return
+class NewtonScreen(Stage):
+    name = "newton_screen"
+    refits = False
 
-    def kernel(rows: Array, _: int) -> Ball:
-        return _screen_chunk(problem, job.full, metric, rows)
+    def applies(self, run: Run) -> bool:
+        """In float32 the proof's allowance for rounding is too large."""
+        return (
+            run.is_plain(MaxEnt) and _dense.can_store(run.problem) and is_double(run.problem.dtype)
+        )
 
-    size = _dense.chunk_rows(problem) * (1 if on_cpu(problem) else 8)
-    for rows, balls in in_chunks(kernel, job.pending(), size, count_threads(problem)):
-        job.record(rows, balls, refitted=False)
+    def passes(self, run: Run) -> Iterator[Pass]:
+        problem, metric = run.problem, run.shared(make_metric)
+
+        def kernel(chunk: Questions, _: int) -> Ball:
+            return _screen_chunk(problem, run.full, metric, chunk.scored)
+
+        size = _dense.chunk_rows(problem) * (1 if on_cpu(problem) else 8)
+        yield Pass(kernel, run.ledger.pending(), size, count_threads(problem))
 
 
 @jax.jit
@@ -165,9 +172,8 @@ def _screen_chunk(problem: FlatProblem, full: Certificate, metric: Metric, rows:
         center = full.params + step
         # The centre's own rounding is bounded in the Euclidean norm only.
         rounding = gamma(1, problem.dtype) * norm(center)
-        ball = ball_around(
-            problem, full, row, center, radius + rounding, metric.reach[row] * stretch
-        )
-        return ball._replace(score_error=ball.score_error + rounding * problem.reach[row])
+        radius += rounding
+        moved = radius * metric.reach[row] * stretch + rounding * problem.reach[row]
+        return ball_around(problem, full, center, radius, problem.read(row, center, radius, moved))
 
     return jax.vmap(bound)(rows, steps, weighted_squares, leverage, own, alpha, pull)

@@ -5,6 +5,8 @@ needed a pair outside the working set get another try.
 """
 
 import functools
+import itertools
+from collections.abc import Generator, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +15,13 @@ from jax import Array
 
 from jaxmc._numerics.rounding import is_double
 from jaxmc.loo._ball import Ball, certified_ball
-from jaxmc.loo._job import Job
-from jaxmc.loo._lanes import CHUNK, count_lanes, count_threads, each_lane, in_batches, in_chunks
+from jaxmc.loo._lanes import CHUNK, count_lanes, count_threads, each_lane, in_batches
+from jaxmc.loo._questions import Questions
 from jaxmc.loo._stages import _path
+from jaxmc.loo._stages._base import Pass, Run, Stage
 from jaxmc.loo._stages._tableau import Tableau, make_tableau
 from jaxmc.loo._stages._working_set import Pairs, to_device
+from jaxmc.losses import MaxHinge, SumHinge
 from jaxmc.problems import Certificate, FlatProblem
 
 MAX_SIZE = 4096
@@ -28,40 +32,56 @@ _GROUP = 64
 _RETRIES = 3
 
 
-def refit_rows(job: Job, pairs: Pairs) -> None:
-    """Refits the pending rows."""
-    problem = job.problem
+def can_pivot(run: Run) -> bool:
+    """Whether this is a hinge whose free pairs fit in a working set."""
+    return run.is_plain(SumHinge, MaxHinge) and 2 * run.shared(Pairs).num_free <= MAX_SIZE
+
+
+class Pivoting(Stage):
+    name = "pivoting"
+
+    def applies(self, run: Run) -> bool:
+        return can_pivot(run)
+
+    def passes(self, run: Run) -> Iterator[Pass]:
+        # Going by parts bounds the parameters that are kept for retries.
+        pending, part = run.ledger.pending(), max(2**24 // run.full.params.size, _GROUP)
+        for first in range(0, len(pending), part):
+            missed = yield from _attempt(run, pending[first : first + part], [], 0)
+            for start in range(0, len(missed), _GROUP):
+                group = dict(itertools.islice(missed.items(), start, start + _GROUP))
+                tried: list[np.ndarray] = []
+                for retry in range(1, _RETRIES + 1):
+                    tried += group.values()
+                    if group:
+                        group = yield from _attempt(run, np.array(list(group)), tried, retry)
+
+
+def _attempt(
+    run: Run, index: np.ndarray, earlier: list[np.ndarray], retry: int
+) -> Generator[Pass, None, dict[int, np.ndarray]]:
+    """Refits for these questions, and returns the parameters of those worth another try."""
+    problem, pairs = run.problem, run.shared(Pairs)
     per_pair = _KERNEL_SIZE_PER_FREE_PAIR if problem.features.implicit else _SIZE_PER_FREE_PAIR
     size = min(pairs.size(per_pair), MAX_SIZE)
-    lanes = count_lanes(problem, _path.MAX_PIVOTS * size // 4 + 4 * job.full.dual.size)
+    lanes = count_lanes(problem, _path.MAX_PIVOTS * size // 4 + 4 * run.full.dual.size)
+    tableau = make_tableau(pairs, pairs.working_set(size, earlier), problem.dtype)
+    shared = to_device(tableau, problem.dtype)
+    # Refinement costs a compilation, and float64 seldom needs it.
+    refinements = 0 if is_double(problem.dtype) and retry < 2 else 2
+    kernel = functools.partial(
+        _refit_chunk, problem, run.full, shared, run.options.max_steps, refinements, lanes
+    )
+    missed: dict[int, np.ndarray] = {}
 
-    def attempt(rows: np.ndarray, earlier: list[np.ndarray], retry: int) -> dict[int, np.ndarray]:
-        """Refits these rows, and returns the parameters of those worth another try."""
-        tableau = make_tableau(pairs, pairs.working_set(size, earlier), problem.dtype)
-        shared = to_device(tableau, problem.dtype)
-        # Refinement costs a compilation, and float64 seldom needs it.
-        refinements = 0 if is_double(problem.dtype) and retry < 2 else 2
-        kernel = functools.partial(
-            _refit_chunk, problem, job.full, shared, job.max_steps, refinements, lanes
-        )
-        missed: dict[int, np.ndarray] = {}
-        chunks = in_chunks(kernel, rows, max(CHUNK // 2, lanes), count_threads(problem))
-        for chunk, (balls, params, ended) in chunks:
-            job.record(chunk, balls, refitted=True)
-            again = job.is_open(chunk) & ended & np.isfinite(params.reshape(len(chunk), -1)).all(1)
-            missed.update(zip(chunk[again], params[again], strict=True))
-        return missed
+    def review(chunk: np.ndarray, paths: tuple[np.ndarray, np.ndarray]) -> None:
+        params, ended = paths
+        finite = np.isfinite(params.reshape(len(chunk), -1)).all(1)
+        again = run.ledger.is_open[chunk] & ended & finite
+        missed.update(zip(chunk[again], params[again], strict=True))
 
-    # Going by parts bounds the parameters that are kept for retries.
-    pending, part = job.pending(), max(2**24 // job.full.params.size, _GROUP)
-    for first in range(0, len(pending), part):
-        missed = list(attempt(pending[first : first + part], [], 0).items())
-        for start in range(0, len(missed), _GROUP):
-            group = dict(missed[start : start + _GROUP])
-            tried: list[np.ndarray] = []
-            for retry in range(1, _RETRIES + 1):
-                tried += group.values()
-                group = attempt(np.array(list(group)), tried, retry) if group else {}
+    yield Pass(kernel, index, max(CHUNK // 2, lanes), count_threads(problem), review)
+    return missed
 
 
 @functools.partial(jax.jit, static_argnames=("refinements", "lanes"))
@@ -72,17 +92,17 @@ def _refit_chunk(
     max_steps: Array,
     refinements: int,
     lanes: int,
-    rows: Array,
+    chunk: Questions,
     num_real: Array,
-) -> tuple[Ball, Array, Array]:
+) -> tuple[Ball, tuple[Array, Array]]:
     """For the first `num_real` rows: the ball, the parameters, and whether the path ended."""
-    variables = tableau.variables
+    variables, rows = tableau.variables, chunk.scored
     alphas = problem.take(rows).coefficients(full.dual[rows])
     slope, rates = _path.initial_rates(problem, tableau, rows, alphas)
 
     def finish(
         row: Array, alpha: Array, path: _path.Path, terms: Array
-    ) -> tuple[Ball, Array, Array]:
+    ) -> tuple[Ball, tuple[Array, Array]]:
         if refinements:
             refine = functools.partial(_path.refine, problem, tableau, row, alpha, terms)
             path = jax.lax.fori_loop(0, refinements, lambda _, path: refine(path), path)
@@ -90,10 +110,12 @@ def _refit_chunk(
         # Adding to the full parameters keeps digits that V(a) would lose.
         params = full.params + change
         dual = full.dual.at[variables.row].add(variables.dual_changes(problem, moves))
-        found = problem.without(row).certify(params, dual)
-        return certified_ball(problem, full, row, found), params, path.remaining <= 0
+        certificate = problem.without(row).certify(params, dual)
+        return certified_ball(problem, full, row, certificate), (params, path.remaining <= 0)
 
-    def batch(terms: Array, inputs: tuple[Array, ...]) -> tuple[Array, tuple[Ball, Array, Array]]:
+    def batch(
+        terms: Array, inputs: tuple[Array, ...]
+    ) -> tuple[Array, tuple[Ball, tuple[Array, Array]]]:
         row, alpha, rate = inputs
 
         def advance(state: tuple[Array, _path.Path, Array]) -> tuple[Array, _path.Path, Array]:

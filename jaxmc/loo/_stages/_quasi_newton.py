@@ -4,6 +4,7 @@ This only proposes iterates. Each gradient comes from their certificate.
 """
 
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -12,18 +13,20 @@ from jax import Array
 
 from jaxmc._numerics.rounding import matmul
 from jaxmc.hessians import _dense
+from jaxmc.hessians._lbfgs import Memory
 from jaxmc.loo._ball import Ball, certified_ball, meets_need
-from jaxmc.loo._job import Job
 from jaxmc.loo._lanes import (
     CHUNK,
     count_lanes,
     count_threads,
     each_lane,
     in_batches,
-    in_chunks,
     on_cpu,
 )
-from jaxmc.loo._stages._newton_screen import Metric, own_curvature
+from jaxmc.loo._questions import Questions
+from jaxmc.loo._stages._base import Pass, Run, Stage
+from jaxmc.loo._stages._newton_screen import Metric, make_metric, own_curvature
+from jaxmc.losses import MaxEnt
 from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.solvers._base import select
 
@@ -32,15 +35,22 @@ _MEMORY = 6
 _MAX_STEPS = 100
 
 
-def refit_rows(job: Job, metric: Metric) -> None:
-    """Refits the pending rows."""
-    problem, full = job.problem, job.full
-    lanes = _count_lanes(problem)
-    kernel = functools.partial(
-        _refit_chunk, problem, full, metric, job.score_tol, job.max_steps, lanes
-    )
-    for rows, balls in in_chunks(kernel, job.pending(), max(CHUNK, lanes), count_threads(problem)):
-        job.record(rows, balls, refitted=True)
+class QuasiNewton(Stage):
+    name = "quasi_newton"
+
+    def applies(self, run: Run) -> bool:
+        return run.is_plain(MaxEnt) and _dense.can_store(run.problem)
+
+    def passes(self, run: Run) -> Iterator[Pass]:
+        problem, lanes, (_, score_tol, max_steps, _) = (
+            run.problem,
+            _count_lanes(run.problem),
+            run.options,
+        )
+        kernel = functools.partial(
+            _refit_chunk, problem, run.full, run.shared(make_metric), score_tol, max_steps, lanes
+        )
+        yield Pass(kernel, run.ledger.pending(), max(CHUNK, lanes), count_threads(problem))
 
 
 def _count_lanes(problem: FlatProblem) -> int:
@@ -60,13 +70,13 @@ def _refit_chunk(
     score_tol: Array,
     max_steps: Array,
     lanes: int,
-    rows: Array,
+    chunk: Questions,
     num_real: Array,
 ) -> Ball:
     def batch(_: None, rows: Array) -> tuple[None, Ball]:
         return None, _refit_lanes(problem, full, metric, rows, score_tol, max_steps)
 
-    return in_batches(batch, None, rows, num_real, lanes)
+    return in_batches(batch, None, chunk.scored, num_real, lanes)
 
 
 class _Lane(NamedTuple):
@@ -75,10 +85,7 @@ class _Lane(NamedTuple):
     params: Array
     gradient: Array
     length: Array
-    moves: Array
-    """(memory, d·c), newest first."""
-    changes: Array
-    """The changes of the gradient over `moves`."""
+    memory: Memory
     ball: Ball
     done: Array
 
@@ -100,37 +107,35 @@ def _refit_lanes(
         columns = matmul(metric.inverse.reshape(-1, width), x).reshape(-1, classes)
         block = matmul(x, columns.reshape(classes, width, classes))
         core = _geometric_series(matmul(own, block), own)
-        unknown = certified_ball(problem, full, row, full)._replace(
-            score_error=jnp.array(jnp.inf, dtype), final=jnp.array(False)
-        )
-        history = jnp.zeros((_MEMORY, width * classes), dtype)
+        unknown = certified_ball(problem, full, row, full)
+        reading = unknown.reading._replace(score_error=jnp.array(jnp.inf, dtype))
+        unknown = unknown._replace(reading=reading, final=jnp.array(False))
         gradient = (full.residual.T + alpha[:, None] * x).ravel()
-        one = jnp.ones((), dtype)
-        lane = _Lane(full.params.T.ravel(), gradient, one, history, history, unknown, unknown.final)
+        memory, one = Memory.empty(gradient, _MEMORY), jnp.ones((), dtype)
+        lane = _Lane(full.params.T.ravel(), gradient, one, memory, unknown, unknown.final)
         return lane, columns, core
 
     def step(lane: _Lane, row: Array, columns: Array, core: Array) -> _Lane:
-        vector, weights = _peel(lane)
-        vector = matmul(vector, metric.inverse) + matmul(
-            columns, matmul(core, matmul(vector, columns))
-        )
-        move = -lane.length * _restore(lane, vector, weights)
-        params = lane.params + move
-        found = problem.without(row).certify(params.reshape(classes, width).T, full.dual)
-        ball = certified_ball(problem, full, row, found)
-        met = meets_need(problem, row, ball.scores, ball.score_error, score_tol)
+        def precondition(vector: Array) -> Array:
+            correction = matmul(columns, matmul(core, matmul(vector, columns)))
+            return matmul(vector, metric.inverse) + correction
 
-        gradient = found.residual.T.ravel()
+        move = -lane.length * lane.memory.solve(lane.gradient, precondition, rescale=False)
+        params = lane.params + move
+        certificate = problem.without(row).certify(params.reshape(classes, width).T, full.dual)
+        ball = certified_ball(problem, full, row, certificate)
+        met = meets_need(problem, row, ball.reading, score_tol)
+
+        gradient = certificate.residual.T.ravel()
         before, after = (lane.gradient * move).sum(), (gradient * move).sum()
         accepted = lane._replace(
             params=params,
             gradient=gradient,
             length=jnp.ones_like(lane.length),
-            moves=jnp.concatenate([move[None], lane.moves[:-1]]),
-            changes=jnp.concatenate([(gradient - lane.gradient)[None], lane.changes[:-1]]),
+            memory=lane.memory.record(move, gradient - lane.gradient, jnp.array(True)),
         )
         shortened = lane._replace(length=lane.length * jnp.fmax(before / (before - after), 0.1))
-        keep = lane.done | ~(met | (ball.score_error < lane.ball.score_error))
+        keep = lane.done | ~(met | (ball.reading.score_error < lane.ball.reading.score_error))
         return select(after <= -0.5 * before, accepted, shortened)._replace(
             ball=select(keep, lane.ball, ball), done=lane.done | met | ball.final
         )
@@ -153,30 +158,3 @@ def _geometric_series(ratio: Array, first: Array) -> Array:
         return total + matmul(power, total), matmul(power, power)
 
     return jax.lax.fori_loop(0, 8, double, (first, ratio))[0]
-
-
-def _inverse_curvatures(lane: _Lane) -> Array:
-    products = (lane.moves * lane.changes).sum(1)
-    return jnp.where(products > 0, 1 / products, 0)
-
-
-def _peel(lane: _Lane) -> tuple[Array, Array]:
-    """The first of L-BFGS's two loops. optax's version takes no preconditioner."""
-
-    def step(vector: Array, past: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        move, change, inverse = past
-        weight = inverse * (move * vector).sum()
-        return vector - weight * change, weight
-
-    return jax.lax.scan(step, lane.gradient, (lane.moves, lane.changes, _inverse_curvatures(lane)))
-
-
-def _restore(lane: _Lane, vector: Array, weights: Array) -> Array:
-    """The second loop."""
-
-    def step(vector: Array, past: tuple[Array, ...]) -> tuple[Array, None]:
-        move, change, inverse, weight = past
-        return vector + (weight - inverse * (change * vector).sum()) * move, None
-
-    past = (lane.moves, lane.changes, _inverse_curvatures(lane), weights)
-    return jax.lax.scan(step, vector, past, reverse=True)[0]

@@ -6,6 +6,7 @@ enough hands its iterate to the generic refit, which certifies it, and then take
 """
 
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -17,12 +18,14 @@ from jaxmc._numerics import serial
 from jaxmc._numerics.serial import get, loop, when
 from jaxmc.features._sparse import Sparse
 from jaxmc.loo._ball import Ball, meets_need
-from jaxmc.loo._job import Job
-from jaxmc.loo._lanes import count_threads, in_chunks, on_cpu
+from jaxmc.loo._lanes import count_threads, on_cpu
+from jaxmc.loo._questions import Questions
 from jaxmc.loo._refit import final_ball
-from jaxmc.losses import MaxHinge
+from jaxmc.loo._stages._base import Pass, Run, Stage
+from jaxmc.loo._stages._pivoting import can_pivot
+from jaxmc.losses import MaxHinge, SumHinge
 from jaxmc.losses._base import is_label
-from jaxmc.problems import Certificate, FlatProblem
+from jaxmc.problems import Certificate, FlatProblem, Reading
 from jaxmc.solvers._ascent import own_curvatures
 from jaxmc.solvers._coordinate_ascent._hinge_passes import Queue, enlist, passes
 from jaxmc.solvers._coordinate_ascent._hinge_step import Hinges, Setting, to_shifts
@@ -36,25 +39,34 @@ _LEAST_GAP = 1e-9
 _MAX_BYTES = 4e9
 
 
-def refit_rows(job: Job, method: Method) -> None:
-    """Refits the pending rows, if there are enough of them and the lanes fit in memory."""
-    problem, pending = job.problem, job.pending()
-    if not (isinstance(problem.features, Sparse) and on_cpu(problem)) or len(pending) < _LANES:
-        return
-    size = _LANES * (4 * job.full.params.size + job.full.dual.nbytes)
-    threads = min(count_threads(problem), int(_MAX_BYTES // size))
-    if not threads:
-        return
-    # Rows of one class disturb the same rows and classes, so their lanes have most in common.
-    pending = pending[np.argsort(np.asarray(problem.labels)[pending], kind="stable")]
-    chunks = threads * -(-len(pending) // (threads * _MAX_CHUNK))
+class SharedAscent(Stage):
+    name = "shared_ascent"
 
-    def kernel(rows: np.ndarray, count: int) -> Ball:
-        rows = np.pad(rows, (0, _MAX_CHUNK - len(rows)))
-        return _refit_chunk(problem, method, job.full, job.score_tol, job.max_steps, rows, count)
+    def applies(self, run: Run) -> bool:
+        """Where pivoting does not, there are enough open rows, and the lanes fit in memory."""
+        if not run.is_plain(SumHinge, MaxHinge) or can_pivot(run):
+            return False
+        serial = isinstance(run.problem.features, Sparse) and on_cpu(run.problem)
+        return serial and run.ledger.is_open.sum() >= _LANES and _count_threads(run) > 0
 
-    for rows, balls in in_chunks(kernel, pending, -(-len(pending) // chunks), threads):
-        job.record(rows, balls, refitted=True)
+    def passes(self, run: Run) -> Iterator[Pass]:
+        problem, (method, score_tol, max_steps, _) = run.problem, run.options
+        pending, threads = run.ledger.pending(), _count_threads(run)
+        # Rows of one class disturb the same rows and classes, so their lanes have most in common.
+        labels = np.asarray(problem.labels)[run.questions.scored[pending]]
+        pending = pending[np.argsort(labels, kind="stable")]
+        chunks = threads * -(-len(pending) // (threads * _MAX_CHUNK))
+
+        def kernel(chunk: Questions, count: int) -> Ball:
+            rows = np.pad(chunk.scored, (0, _MAX_CHUNK - len(chunk.scored)))
+            return _refit_chunk(problem, method, run.full, score_tol, max_steps, rows, count)
+
+        yield Pass(kernel, pending, -(-len(pending) // chunks), threads)
+
+
+def _count_threads(run: Run) -> int:
+    size = _LANES * (4 * run.full.params.size + run.full.dual.nbytes)
+    return min(count_threads(run.problem), int(_MAX_BYTES // size))
 
 
 class _Lanes(NamedTuple):
@@ -85,7 +97,8 @@ def _refit_chunk(
     beta, nowhere = jnp.ones(classes, dtype), jnp.int32(len(rows))
 
     def ball_of(row: Array, params: Array, dual: Array) -> Ball:
-        return final_ball(problem, method, full, params, dual, row, score_tol, max_steps, True)[0]
+        limits = Questions(row, row), score_tol, max_steps
+        return final_ball(problem, method, full, params, dual, *limits, True)[0]
 
     def setting_of(lanes: _Lanes) -> Setting:
         removed = jnp.where(lanes.places < count, rows[lanes.places], -1)
@@ -111,9 +124,8 @@ def _refit_chunk(
         blank = Queue.empty(lanes.queue.lists), jnp.zeros(_LANES, dtype), lanes.state.shifts[0] * 0
         queue, gaps, changes = _survey((setting, lanes.state), blank)
         errors = problem.reach[setting.removed] * jnp.sqrt(1.02 * gaps)
-        met = jax.vmap(functools.partial(meets_need, problem), (0, 0, 0, None))(
-            setting.removed, scores[setting.removed] + changes.T, errors, score_tol
-        )
+        guesses = Reading(scores[setting.removed] + changes.T, errors, {})
+        met = meets_need(problem, setting.removed, guesses, score_tol)
         hopeless = ~(gaps * problem.lam > _LEAST_GAP * full.primal_value)
         busy = lanes.places < count
         ended = busy & (met | hopeless | (lanes.rounds >= jnp.minimum(_MAX_ROUNDS, max_steps)))

@@ -1,12 +1,14 @@
-"""From a ball that holds W^k, the solution without sequence k, to what it proves about it."""
+"""From a ball of parameters to what it proves about one sequence."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmc.problems._base import Reading
 from jaxmc.problems.chain._losses import augment, bounded_losses, potential_error
-from jaxmc.problems.chain._problem import ChainProblem
 from jaxmc.problems.chain._recursions import (
     Messages,
     Potentials,
@@ -16,24 +18,11 @@ from jaxmc.problems.chain._recursions import (
     violations,
 )
 
-
-class HeldOut(NamedTuple):
-    """The fields of `ChainLeaveOneOut` that one sequence's scores decide."""
-
-    scores: Array
-    transitions: Array
-    margin: Array
-    score_error: Array
-    loss: Array
-    loss_error: Array
-    prediction: Array
-    certified: Array
-
-    def meets(self, score_tol: Array) -> Array:
-        return self.certified & (self.score_error <= score_tol)
+if TYPE_CHECKING:
+    from jaxmc.problems.chain._problem import ChainProblem
 
 
-def read(problem: ChainProblem, row: Array, params: Array, radius: Array) -> HeldOut:
+def read(problem: ChainProblem, row: Array, params: Array, radius: Array) -> Reading:
     """What holds for all parameters within `radius` of these."""
     one, (emissions, transitions) = problem.sequence(row), split(params)
     layout, scores = one.layout, one.features.bounded_scores(emissions)
@@ -60,14 +49,14 @@ def read(problem: ChainProblem, row: Array, params: Array, radius: Array) -> Hel
     certified = leads(favoured, prediction).max() < -rounding(bonus)
     certified |= leads(messages, prediction).max() < -score_error
     losses = bounded_losses(one, scores, transitions)
-    return HeldOut(
-        scores=layout.padded(scores.value)[0],
-        transitions=transitions,
-        margin=margin,
-        # The margin is a sum over the tokens.
-        score_error=score_error + (one.widen(abs(margin)) - abs(margin)),
-        loss=losses.values[0],
-        loss_error=one.widen(moved + losses.error[0]),
-        prediction=layout.padded(prediction, -1)[0],
-        certified=certified,
-    )
+    details = {
+        "transitions": transitions,
+        "margin": margin,
+        "loss": losses.values[0],
+        "loss_error": one.widen(moved + losses.error[0]),
+        "prediction": layout.padded(prediction, -1)[0],
+        "certified": certified,
+    }
+    # The margin is a sum over the tokens.
+    score_error += one.widen(abs(margin)) - abs(margin)
+    return Reading(layout.padded(scores.value)[0], score_error, details)

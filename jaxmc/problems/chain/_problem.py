@@ -5,6 +5,7 @@ is the number of its wrong labels. A row of `Problem` is a whole sequence.
 """
 
 import dataclasses
+from types import ModuleType
 from typing import Any, Self
 
 import jax
@@ -13,12 +14,12 @@ import numpy as np
 from jax import Array
 
 from jaxmc._numerics.pytree import HOST_ONLY, register_variant
-from jaxmc._numerics.rounding import gamma
+from jaxmc._numerics.rounding import gamma, norm
 from jaxmc.features._explicit import Explicit
 from jaxmc.losses import Loss, MaxEnt
-from jaxmc.problems._base import Problem
+from jaxmc.problems._base import Problem, Reading
 from jaxmc.problems._certificate import Certificate
-from jaxmc.problems.chain import _flows, _objectives
+from jaxmc.problems.chain import _flows, _held_out, _objectives
 from jaxmc.problems.chain._certificate import examine
 from jaxmc.problems.chain._layout import Layout
 from jaxmc.regularizers._block_norm import Euclidean, Regularizer
@@ -123,8 +124,22 @@ class ChainProblem(Problem):
     def stationarity(self, params: Array) -> Array:
         return jax.grad(self.primal_value)(params) / self.lam
 
+    def bounded_norm(self, params: Array) -> tuple[Array, Array]:
+        length = norm(params)
+        return length, 2 * gamma(params.size + 8, self.dtype) * length + norm(0 * params)
+
+    def removal_lengths(self, full: Certificate) -> tuple[Certificate, Array]:
+        findings = examine(self, full.params, full.dual)
+        return findings.certificate, findings.removed
+
+    def read(self, row: Array, center: Array, radius: Array) -> Reading:
+        return _held_out.read(self, row, center, radius)
+
+    def is_certified(self, rows: Any, reading: Reading, xp: ModuleType = jnp) -> Any:
+        return reading.details["certified"]
+
     def widen(self, bound: Array) -> Array:
-        """Allows for the rounding of the tokens' norms, a sum over a sequence, and a few more."""
+        """It covers a sum over a sequence too."""
         operations = self.layout.padded_length + self.num_classes + 32
         return (1 + self.features.norm_error + gamma(operations, self.dtype)) * bound
 

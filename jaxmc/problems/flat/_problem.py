@@ -7,17 +7,18 @@ V(a) = Σ_i φ(x_i) ⊗ α_i,    α_i = C s_i (Σ_j a_ij·e_y - a_i),    C = 1/(
 
 import dataclasses
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmc._numerics.pytree import HOST_ONLY, register_variant
-from jaxmc._numerics.rounding import root, underflow
+from jaxmc._numerics.rounding import gamma, root, row_roundings, underflow
 from jaxmc.features._base import Features
 from jaxmc.features._joint import Joint
 from jaxmc.losses._base import Loss, among_rivals, is_label, less_mean, relative_scores
-from jaxmc.problems._base import Problem
+from jaxmc.problems._base import Problem, Reading
 from jaxmc.problems._certificate import Certificate
 from jaxmc.problems.flat import _certificate
 from jaxmc.regularizers._block_norm import Euclidean, Regularizer
@@ -117,6 +118,34 @@ class FlatProblem(Problem):
         dual = self.row_loss.maximizer(self.violations(scores))
         pull = self.features.combine(self.coefficients(dual))
         return params / self.regularizer.beta(root(squares)) - pull
+
+    def widen(self, bound: Array) -> Array:
+        return (1 + self.features.norm_error + gamma(self.num_classes + 32, self.dtype)) * bound
+
+    def bounded_norm(self, params: Array) -> tuple[Array, Array]:
+        lengths, errors = self.features.bounded_lengths(params)
+        length = self.regularizer.norm(lengths)
+        error = errors.sum() + gamma(row_roundings(self.num_classes), self.dtype) * length
+        rounding = gamma(1, self.dtype) * self.num_classes**0.5 * self.features.magnitude(params)
+        return length, error + rounding
+
+    def removal_lengths(self, full: Certificate) -> tuple[Certificate, Array]:
+        return full, self.widen(self.dual_lengths(full.dual))
+
+    def read(self, row: Array, center: Array, radius: Array, moved: Array | None = None) -> Reading:
+        """`moved` may be a better bound than `radius` gives on the change of a score difference."""
+        scores = self.features.bounded_scores(center, row[None])
+        rounding = 2 * scores.error[0] + gamma(4, self.dtype) * scores.size[0]
+        moved = radius * self.reach[row] if moved is None else moved
+        return Reading(scores.value[0], self.widen(moved + rounding), {})
+
+    def is_certified(self, rows: Any, reading: Reading, xp: ModuleType = jnp) -> Any:
+        """The best candidate must lead the second by more than any difference can be off."""
+        scores = reading.scores
+        if self.mask is not None:
+            scores = xp.where(xp.asarray(self.mask)[rows], scores, -xp.inf)
+        ranked = xp.sort(scores, axis=-1)
+        return ranked[..., -1] - ranked[..., -2] > reading.score_error
 
     def take(self, rows: Array) -> Self:
         """The problem of some rows alone, at the same C."""

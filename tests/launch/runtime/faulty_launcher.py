@@ -20,11 +20,11 @@ from absl.testing import flagsaver
 from jaxmc.launch import __main__ as cli
 from jaxmc.launch.reports import plots
 from jaxmc.launch.runtime import store
-from jaxmc.loo import _refit
+from jaxmc.loo._stages import _solver_refit
 
 
 def arm(name, where, count):
-    calls, kernel, write = itertools.count(1), _refit._balls, store.atomic_write
+    calls, kernel, write = itertools.count(1), _solver_refit._refit_chunk, store.atomic_write
     saved = []
 
     def die():
@@ -52,7 +52,7 @@ def arm(name, where, count):
         if "-rows-" in path.name and np.load(path)["refitted"].all():
             saved.append(path)
 
-    _refit._balls, store.atomic_write = faulty_kernel, faulty_write
+    _solver_refit._refit_chunk, store.atomic_write = faulty_kernel, faulty_write
 
 
 def main(fault, *commands):

@@ -6,6 +6,7 @@ letters.
 """
 
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -13,13 +14,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmc._numerics.linalg import cholesky
-from jaxmc._numerics.rounding import gamma, matmul, norm
+from jaxmc._numerics.rounding import gamma, is_double, matmul, norm
 from jaxmc.features._joint import Joint
 from jaxmc.hessians import _lists
 from jaxmc.loo._ball import Ball, ball_around, meets_need
-from jaxmc.loo._job import Job
-from jaxmc.loo._lanes import CHUNK, count_lanes, count_threads, in_chunks, in_lanes
+from jaxmc.loo._lanes import CHUNK, count_lanes, count_threads, in_lanes
+from jaxmc.loo._questions import Questions
+from jaxmc.loo._stages._base import Pass, Run, Stage
 from jaxmc.loo._stages._newton_screen import by_chunks, scale_of
+from jaxmc.losses import MaxEnt
 from jaxmc.losses._base import Curvature
 from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.problems.flat._certificate import bounded_violations
@@ -45,21 +48,35 @@ class _Metric(NamedTuple):
     """ϑ, which bounds ‖TᵀHT - I‖ and the error of any list's part of it."""
 
 
-def refit_rows(job: Job) -> None:
-    """Screens the pending lists by one Newton step, and takes more for those left open."""
-    problem, width = job.problem, job.problem.features.width
-    metric = _make_metric(problem, job.full)
-    if not metric.error < 0.1:
-        return
-    own = width * (width + 2 * problem.num_classes)
-    for steps, entries in ((0, own), (_MAX_STEPS, own + 4 * job.full.dual.size)):
-        lanes = count_lanes(problem, entries)
-        kernel = functools.partial(
-            _chunk, problem, job.full, metric, job.score_tol, job.max_steps, steps, lanes
+class ListNewtonScreen(Stage):
+    name = "newton_screen"
+    refits = False
+
+    def applies(self, run: Run) -> bool:
+        problem = run.problem
+        narrow = run.is_plain(MaxEnt) and _lists.can_store(problem) and is_double(problem.dtype)
+        return narrow and bool(run.shared(_make_metric).error < 0.1)
+
+    def passes(self, run: Run) -> Iterator[Pass]:
+        problem, width, (_, score_tol, max_steps, _) = (
+            run.problem,
+            run.problem.features.width,
+            run.options,
         )
-        size = max(CHUNK if steps else 8 * CHUNK, lanes)
-        for rows, balls in in_chunks(kernel, job.pending(), size, count_threads(problem)):
-            job.record(rows, balls, refitted=steps > 0)
+        entries = width * (width + 2 * problem.num_classes) + 4 * run.full.dual.size * self.refits
+        steps, lanes = _MAX_STEPS * self.refits, count_lanes(problem, entries)
+        kernel = functools.partial(
+            _chunk, problem, run.full, run.shared(_make_metric), score_tol, max_steps, steps, lanes
+        )
+        size = max(CHUNK if self.refits else 8 * CHUNK, lanes)
+        yield Pass(kernel, run.ledger.pending(), size, count_threads(problem))
+
+
+class ListNewtonRefit(ListNewtonScreen):
+    """Takes further steps, each with a pass over the data."""
+
+    name = "newton_refit"
+    refits = True
 
 
 @jax.jit
@@ -107,7 +124,7 @@ def _chunk(
     max_steps: Array,
     steps: int,
     lanes: int,
-    rows: Array,
+    chunk: Questions,
     count: Array,
 ) -> Ball:
     def lane(row: Array) -> Ball:
@@ -116,7 +133,7 @@ def _chunk(
             return removal.screen()
         return removal.refit(score_tol, jnp.minimum(max_steps, steps))
 
-    return in_lanes(lane, (rows,), count, lanes)
+    return in_lanes(lane, (chunk.scored,), count, lanes)
 
 
 class _Removal(NamedTuple):
@@ -168,10 +185,11 @@ class _Removal(NamedTuple):
         kappa = scale_of(problem) * metric.reach.max() * step
         length = jnp.where((modulus > 0) & (kappa < 0.99), step / (1 - kappa), jnp.inf)
         radius = metric.stretch * length + rounding
-        ball = ball_around(
-            problem, self.full, self.row, center, radius, metric.reach[self.row] / metric.stretch
+        moved = (
+            radius * metric.reach[self.row] / metric.stretch + rounding * problem.reach[self.row]
         )
-        return ball._replace(score_error=ball.score_error + rounding * problem.reach[self.row])
+        reading = problem.read(self.row, center, radius, moved)
+        return ball_around(problem, self.full, center, radius, reading)
 
     def screen(self) -> Ball:
         """One Newton step, whose gradient is bounded by Taylor's formula."""
@@ -190,11 +208,11 @@ class _Removal(NamedTuple):
 
         def step(state: tuple[Array, Array, Ball, Array]) -> tuple[Array, Array, Ball, Array]:
             count, move, best, _ = state
-            found = problem.without(self.row).certify(self.center(move)[0], self.full.dual)
-            slope, error = _in_metric(self.metric, found.residual, found.residual_error)
+            certificate = problem.without(self.row).certify(self.center(move)[0], self.full.dual)
+            slope, error = _in_metric(self.metric, certificate.residual, certificate.residual_error)
             ball = self.ball(move, norm(slope) + error)
-            met = meets_need(problem, self.row, ball.scores, ball.score_error, score_tol)
-            best = select(met | (ball.score_error < best.score_error), ball, best)
+            met = meets_need(problem, self.row, ball.reading, score_tol)
+            best = select(met | (ball.reading.score_error < best.reading.score_error), ball, best)
             return count + 1, move + self.newton_step(slope), best, met
 
         move = self.newton_step(self.slope)

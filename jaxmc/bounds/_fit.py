@@ -1,0 +1,63 @@
+"""The arguments of Zhang's theorems, for either kind of problem."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from jaxmc import _inputs
+from jaxmc.bounds import _chain_facts, _facts
+from jaxmc.bounds._conditions import need, on_host
+from jaxmc.bounds._facts import Facts
+from jaxmc.loo import LeaveOneOut
+from jaxmc.problems import FlatProblem, Problem
+from jaxmc.solvers import Solution
+from jaxmc.solvers._loop import starting_point
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fit:
+    """The arguments of a theorem. What several theorems read from them is computed once."""
+
+    problem: Problem
+    solution: Solution
+    loo: LeaveOneOut | None
+
+    def need_strong_convexity(self) -> None:
+        need(
+            on_host(self.problem.norm_order) > 1,
+            "Zhang's bounds need norm_order > 1: at 1 the regulariser is not strongly convex, so "
+            "a solution need not be unique, or stable when a row is left out. Use norm_order 1.01",
+        )
+
+    @functools.cached_property
+    def facts(self) -> Facts:
+        self.need_strong_convexity()
+        point = starting_point(self.problem, self.solution)
+        return on_host(self._reader.read_facts(self.problem, *point, self.solution.status))
+
+    def least_margin(self, margin: Any) -> Any:
+        """The least that maximum entropy requires of any rival, or None if costs leave it open."""
+        return self._reader.least_margin(self.problem, margin)
+
+    @property
+    def _reader(self) -> Any:
+        return _facts if isinstance(self.problem, FlatProblem) else _chain_facts
+
+    def measured(self, name: str) -> dict[str, Any]:
+        """The fields of `Bound` for the mean held-out "hinge" or "loss", if they are known."""
+        if name not in self._means:
+            return {}
+        estimate, low, high = self._means[name]
+        return {"measured": estimate, "measured_interval": (low, high)}
+
+    @functools.cached_property
+    def _means(self) -> dict[str, Any]:
+        """A mean can only be measured from each row exactly once."""
+        loo, num_rows = self.loo, self.problem.num_rows
+        if loo is None or len(loo.rows) != num_rows:
+            return {}
+        if not _inputs.is_traced(loo.rows) and len(np.unique(loo.rows)) != num_rows:
+            return {}
+        return on_host(self._reader.held_out_means(self.problem, loo))

@@ -1,0 +1,108 @@
+"""The host's account of some questions: the best ball so far for each, and where it came from."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc.loo._ball import Ball
+from jaxmc.loo._journal import Record
+from jaxmc.problems import Problem, Reading
+
+# Results hold positions in this tuple, so add to its end. Checkpoints of format 1 name no stage.
+STAGE_NAMES = (
+    "unknown",
+    "zero_dual",
+    "newton_screen",
+    "quasi_newton",
+    "newton_refit",
+    "dual_screen",
+    "pivoting",
+    "shared_ascent",
+    "refit",
+)
+_NOT_DETAILS = {"rows", "device", "converged", "refitted", "stage", *Ball._fields, *Reading._fields}
+
+
+class Ledger:
+    """Takes balls from any stage, keeps the smallest, and knows which questions are still open.
+
+    Its methods take the positions of questions.
+    """
+
+    def __init__(self, problem: Problem, scored: np.ndarray, score_tol: np.ndarray) -> None:
+        self._problem, self._scored, self._score_tol = problem, scored, score_tol
+        self._balls: Any = None
+        self.is_open = np.ones(len(scored), bool)
+        self.refitted = np.zeros(len(scored), bool)
+        self.stages = np.zeros(len(scored), np.int8)
+
+    def balls(self, index: np.ndarray) -> Ball:
+        return jax.tree.map(lambda field: field[index], self._balls)
+
+    def pending(self) -> np.ndarray:
+        """The open questions, from the smallest ball up, so that lanes end together."""
+        index = np.flatnonzero(self.is_open)
+        if self._balls is None:
+            return index
+        return index[np.argsort(self._balls.reading.score_error[index], kind="stable")]
+
+    def certified(self, index: np.ndarray, reading: Reading) -> np.ndarray:
+        """Whether these readings prove the predictions."""
+        with np.errstate(invalid="ignore"):
+            return self._problem.is_certified(self._scored[index], reading, np)
+
+    def converged(self, index: np.ndarray, reading: Reading) -> np.ndarray:
+        """Whether they meet the need."""
+        return self.certified(index, reading) & (reading.score_error <= self._score_tol)
+
+    def improve(self, index: np.ndarray, balls: Ball, stage: str, refits: bool) -> np.ndarray:
+        """Keeps each ball that is the first, meets the need or is smaller than the best so far.
+        Returns the questions that this closes."""
+        self._make_room(balls)
+        converged = self.converged(index, balls.reading)
+        smaller = balls.reading.score_error < self._balls.reading.score_error[index]
+        better = converged | smaller | (self.stages[index] == 0)
+        self._write(index[better], jax.tree.map(lambda field: field[better], balls))
+        self.stages[index[better]] = STAGE_NAMES.index(stage)
+        self.refitted[index] |= refits
+        return self.close(index[converged | balls.final])
+
+    def close(self, index: np.ndarray) -> np.ndarray:
+        """Ends questions with the balls that they have, and returns those that were open."""
+        index = index[self.is_open[index]]
+        self.is_open[index] = False
+        return index
+
+    def record(self, index: np.ndarray) -> dict[str, np.ndarray]:
+        """The stored form of some closed questions."""
+        (scores, score_error, details), distance, distance_error, final = self.balls(index)
+        return details | {
+            "scores": scores,
+            "score_error": score_error,
+            "distance": distance,
+            "distance_error": distance_error,
+            "final": final,
+            "refitted": self.refitted[index],
+            "stage": np.array(STAGE_NAMES)[self.stages[index]],
+        }
+
+    def enter(self, index: np.ndarray, record: Record) -> None:
+        """The reverse of `record`."""
+        details = {name: field for name, field in record.items() if name not in _NOT_DETAILS}
+        reading = Reading(record["scores"], record["score_error"], details)
+        balls = Ball(reading, record["distance"], record["distance_error"], index >= 0)
+        self._make_room(balls)
+        self._write(index, balls)
+        self.refitted[index] = record["refitted"]
+        for code, name in enumerate(STAGE_NAMES if "stage" in record else ()):
+            self.stages[index[record["stage"] == name]] = code
+        self.close(index)
+
+    def _make_room(self, like: Ball) -> None:
+        if self._balls is None:
+            count = len(self._scored)
+            self._balls = jax.tree.map(lambda a: np.zeros((count, *a.shape[1:]), a.dtype), like)
+
+    def _write(self, index: np.ndarray, balls: Ball) -> None:
+        jax.tree.map(lambda field, new: field.__setitem__(index, new), self._balls, balls)

@@ -1,0 +1,85 @@
+"""What a stage offers to the driver, and what it may read."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+from jax import Array
+
+from jaxmc.loo._ledger import Ledger
+from jaxmc.loo._questions import Questions
+from jaxmc.problems import Certificate, FlatProblem
+from jaxmc.solvers._default import Method
+
+_Shared = TypeVar("_Shared")
+
+
+class Options(NamedTuple):
+    """What the user asked of every refit."""
+
+    method: Method
+    score_tol: np.ndarray
+    """Infinite if only predictions are needed."""
+    max_steps: Array
+    share_work: bool
+    """False if the user chose the solver, or if the full fit failed."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """Some questions on one device, with the certificate of the full solution."""
+
+    problem: Any
+    full: Certificate
+    options: Options
+    questions: Questions
+    ledger: Ledger
+    _set_ups: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    def shared(self, set_up: Callable[[Any, Certificate], _Shared]) -> _Shared:
+        """`set_up(problem, full)`, which is computed once for all stages."""
+        if set_up not in self._set_ups:
+            self._set_ups[set_up] = set_up(self.problem, self.full)
+        return self._set_ups[set_up]
+
+    def is_plain(self, *losses: type) -> bool:
+        """Whether this is leave-one-out of a flat Euclidean problem whose loss is exactly one of
+        these, and refits may share work."""
+        problem = self.problem
+        known = isinstance(problem, FlatProblem) and type(problem.loss) in losses
+        return known and problem.euclidean and self.options.share_work and self.questions.own_rows
+
+
+class Pass(NamedTuple):
+    """A pure function that the driver maps over some open questions, a chunk at a time."""
+
+    kernel: Callable[[Questions, int], Any]
+    """From a padded chunk and its real length to a `Ball` for each question."""
+    index: np.ndarray  # type: ignore[assignment]
+    """The positions of those questions, in the order that suits the kernel."""
+    size: int
+    threads: int
+    review: Callable[[np.ndarray, Any], None] | None = None
+    """If given, the kernel returns a second result, and this sees it once the balls are kept."""
+
+
+class Stage(abc.ABC):
+    """One way to narrow the bounds of open questions. The driver tries them in order of cost.
+
+    A stage may be narrow, and may fail on any question. But each ball that it returns must hold
+    the exact solution, by `certified_ball` or by a proof in docs/certificates.md.
+    """
+
+    name: ClassVar[str]
+    refits: ClassVar[bool] = True
+    """False for a screen, which makes no pass over the data for each question."""
+
+    @abc.abstractmethod
+    def applies(self, run: Run) -> bool:
+        """Whether it can take this run's open questions, at a cost that pays."""
+
+    @abc.abstractmethod
+    def passes(self, run: Run) -> Iterator[Pass]:
+        """Sets up, and yields the work. Each pass is finished before the next is asked for."""

@@ -1,0 +1,59 @@
+"""The first screen: the full solution's certificate, with the duals of the removed rows zeroed."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmc._numerics.rounding import gamma
+from jaxmc.loo._ball import Ball, ball_around, screen
+from jaxmc.loo._lanes import CHUNK, count_threads, in_lanes
+from jaxmc.loo._questions import Questions
+from jaxmc.loo._stages._base import Pass, Run, Stage
+from jaxmc.problems import Certificate, FlatProblem, Problem
+
+
+class ZeroDual(Stage):
+    name = "zero_dual"
+    refits = False
+
+    def applies(self, run: Run) -> bool:
+        return True
+
+    def passes(self, run: Run) -> Iterator[Pass]:
+        problem, pending, threads = run.problem, run.ledger.pending(), count_threads(run.problem)
+        if isinstance(problem, FlatProblem) and run.questions.own_rows:
+            # One product gives all rows a ball of half the radius.
+            def of_own_rows(chunk: Questions, _: int) -> Ball:
+                return jax.tree.map(
+                    lambda a: np.asarray(a)[chunk.scored], screen(problem, run.full)
+                )
+
+            yield Pass(of_own_rows, pending, len(pending), threads)
+        else:
+            kernel = functools.partial(_screen_chunk, problem, *_lengths(problem, run.full))
+            yield Pass(kernel, pending, CHUNK, threads)
+
+
+@jax.jit
+def _lengths(problem: Problem, full: Certificate) -> tuple[Certificate, Array]:
+    return problem.removal_lengths(full)
+
+
+@jax.jit
+def _screen_chunk(
+    problem: Problem, full: Certificate, lengths: Array, chunk: Questions, count: Array
+) -> Ball:
+    def lane(removed: Array, scored: Array) -> Ball:
+        removed = jnp.sort(removed)
+        distinct = jnp.diff(removed, prepend=-1) != 0
+        length = jnp.where(distinct, lengths[removed], 0).sum()
+        length *= 1 + gamma(len(removed) + 4, problem.dtype)
+        radius = full.radius(length) + full.offset() + length / 2
+        reading = problem.read(scored, full.params, radius)
+        return ball_around(problem, full, full.params, radius, reading)
+
+    return in_lanes(lane, chunk, count, 1)
