@@ -55,7 +55,7 @@ def test_the_problem_gets_sparse_rows(scale, monkeypatch):
     monkeypatch.setattr(scipy.sparse.csr_array, "toarray", pytest.fail)
     write(num_rows=5000, length=1)
     made = job.make_job(load("wide.toml", {"data.scale": scale}).config)
-    for x in (made.problem, found.sets["test"].x):
+    for x in (made.problem, made.sets["test"].x):
         assert (x.format, x.shape, x.nnz) == ("csr", (5000, WIDTH + 1), 2 * 5000)
         assert x.max() == (2 if scale == "none" else 1)
 
