@@ -56,7 +56,7 @@ def prepare(config: Config) -> Task:
     data = reading.read_further(config.data, "test", expected, kind, columns)
     data = reading.check_labels("test", data, classes, needs_labels=False)
     dense_for = "kernel" if support else "standard" if np.any(scaling.shift) else None
-    check_memory([data], len(classes), dense_for)
+    check_memory([data], len(classes), dense_for, fits=False)
     dtype = np.result_type(model.params.dtype, np.float32).name
     examples = make_examples("test", data, classes, scaling, bool(dense_for), dtype)
     if isinstance(model.loss, jaxmc.MaxEnt) and model.cost_sensitive:

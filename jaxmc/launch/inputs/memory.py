@@ -6,7 +6,9 @@ from jaxmc._inputs import require_memory
 from jaxmc.data.dataset import Dataset
 
 
-def check_memory(datasets: list[Dataset], num_classes: int, dense_for: str | None) -> None:
+def check_memory(
+    datasets: list[Dataset], num_classes: int, dense_for: str | None, fits: bool = True
+) -> None:
     """Refuses data that a run cannot hold. `dense_for` is "kernel", "standard" or None."""
     lines, width = sum(data.x.shape[0] for data in datasets), datasets[0].x.shape[1]
     advice = {
@@ -14,10 +16,11 @@ def check_memory(datasets: list[Dataset], num_classes: int, dense_for: str | Non
         "standard": '"standard" fills in every zero; set data.scale = "max_abs", which keeps them.',
         None: "use fewer rows or features.",
     }
-    # Scaling and the move to the device hold up to five copies of dense features. A sparse entry
-    # also has its index, its transpose and padding. A solver holds several iterates.
+    # Scaling and the move to the device hold up to five copies of dense features, and a fit was
+    # measured at 7.5. A sparse entry also has its index, its transpose and padding. A solver holds
+    # several iterates.
     if dense_for or not scipy.sparse.issparse(datasets[0].x):
-        require_memory("dense features", (lines, width), 5, advice[dense_for])
+        require_memory("dense features", (lines, width), 8 if fits else 5, advice[dense_for])
     else:
         entries = sum(data.x.size for data in datasets) + lines
         require_memory("non-zero features", (entries,), 12, advice[None])
