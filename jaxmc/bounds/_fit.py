@@ -25,6 +25,7 @@ class Fit:
     loo: LeaveOneOut | None
 
     def need_strong_convexity(self) -> None:
+        need(self.problem.block_normed, "Zhang's bounds take no regularizer but the block norm")
         need(
             on_host(self.problem.norm_order) > 1,
             "Zhang's bounds need norm_order > 1: at 1 the regulariser is not strongly convex, so "

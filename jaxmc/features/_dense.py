@@ -18,7 +18,7 @@ from jaxmc._numerics.rounding import (
     power_of_two_above,
 )
 from jaxmc._numerics.serial import get
-from jaxmc.features._explicit import Explicit
+from jaxmc.features._explicit import Explicit, Read, as_is
 
 # Up to this width, storing the d(d+1)/2 products of each row's features beats one matrix product
 # per weighting.
@@ -83,8 +83,8 @@ class Dense(Explicit):
     def arrange(self, vector: Array) -> Array:
         return vector.T
 
-    def score(self, arranged: Array, row: Array, column: Array) -> Array:
-        return serial.total(get(self.x, row) * get(arranged, column))
+    def score(self, arranged: Array, row: Array, column: Array, read: Read = as_is) -> Array:
+        return serial.total(get(self.x, row) * read(get(arranged, column)))
 
     def add_row(self, arranged: Array, row: Array, amount: Array, column: Array) -> Array:
         return serial.add(arranged, amount * get(self.x, row), column)

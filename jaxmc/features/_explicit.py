@@ -1,12 +1,19 @@
 """What dense features, sparse features and lists share: the parameters are W itself."""
 
 import abc
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmc._numerics.rounding import Product, gamma, norm, underflow
 from jaxmc.features._base import Features
+
+Read = Callable[[Array], Array]
+
+
+def as_is(entries: Array) -> Array:
+    return entries
 
 
 class Explicit(Features):
@@ -37,8 +44,8 @@ class Explicit(Features):
         """To or from the layout that suits the methods below."""
 
     @abc.abstractmethod
-    def score(self, arranged: Array, row: Array, column: Array) -> Array:
-        """One row's score for one class."""
+    def score(self, arranged: Array, row: Array, column: Array, read: Read = as_is) -> Array:
+        """One row's score for one class, with `read` applied to the entries of the vector."""
 
     @abc.abstractmethod
     def add_row(self, arranged: Array, row: Array, amount: Array, column: Array) -> Array:

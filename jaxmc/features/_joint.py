@@ -18,7 +18,7 @@ from jaxmc._numerics.pytree import register_variant
 from jaxmc._numerics.rounding import Product, gamma, matmul, norm, underflow
 from jaxmc.features import _diameters
 from jaxmc.features._dense import Dense
-from jaxmc.features._explicit import Explicit
+from jaxmc.features._explicit import Explicit, Read, as_is
 from jaxmc.features._sparse import Sparse
 
 
@@ -169,14 +169,14 @@ class Joint(Explicit):
     def arrange(self, vector: Array) -> Array:
         return self.flat.arrange(vector[:, None]) if vector.ndim == 1 else vector.ravel()
 
-    def score(self, arranged: Array, row: Array, column: Array) -> Array:
-        return self.flat.score(arranged, row * self.length + column, jnp.int32(0))
+    def score(self, arranged: Array, row: Array, column: Array, read: Read = as_is) -> Array:
+        return self.flat.score(arranged, row * self.length + column, jnp.int32(0), read)
 
-    def row_scores(self, arranged: Array, row: Array) -> Array:
+    def row_scores(self, arranged: Array, row: Array, read: Read = as_is) -> Array:
         """One list's scores."""
 
         def score(column: Array, found: Array) -> Array:
-            return serial.put(found, self.score(arranged, row, column), column)
+            return serial.put(found, self.score(arranged, row, column, read), column)
 
         return serial.loop(0, self.length, score, jnp.zeros(self.length, self.dtype))
 

@@ -14,7 +14,7 @@ from jaxmc._numerics.pytree import register_variant
 from jaxmc._numerics.rounding import Product, gamma, is_double, norm, underflow
 from jaxmc._numerics.serial import get
 from jaxmc.features._compressed import Compressed, multiply
-from jaxmc.features._explicit import Explicit
+from jaxmc.features._explicit import Explicit, Read, as_is
 from jaxmc.features._sparse_rounding import absolute_sums, bounded_multiply
 
 # The rows that `gram` spreads out at a time.
@@ -95,12 +95,12 @@ class Sparse(Explicit):
     def arrange(self, vector: Array) -> Array:
         return vector
 
-    def score(self, arranged: Array, row: Array, column: Array) -> Array:
-        return self._times(row, lambda k: get(arranged, k, column), arranged[0, 0])
+    def score(self, arranged: Array, row: Array, column: Array, read: Read = as_is) -> Array:
+        return self._times(row, lambda k: read(get(arranged, k, column)), arranged[0, 0])
 
-    def row_scores(self, arranged: Array, row: Array) -> Array:
+    def row_scores(self, arranged: Array, row: Array, read: Read = as_is) -> Array:
         """One row's scores for all classes."""
-        return self._times(row, lambda k: get(arranged, k), arranged[0])
+        return self._times(row, lambda k: read(get(arranged, k)), arranged[0])
 
     def _times(self, row: Array, read: Callable[[Array], Array], like: Array) -> Array:
         def term(feature: Array, value: Array) -> Array:

@@ -13,6 +13,7 @@ from jaxmc._numerics.linalg import cholesky, factor_solve, plus_identity
 from jaxmc.features._dense import Dense
 from jaxmc.hessians import _dense, _lists, _preconditioners
 from jaxmc.hessians._base import Hessian
+from jaxmc.hessians._envelope import Envelope
 from jaxmc.hessians._quadratic import Quadratic
 from jaxmc.losses._base import Curvature
 from jaxmc.problems import FlatProblem
@@ -45,7 +46,7 @@ class FlatHessian(Hessian):
     """For a loss that is not smooth, it is that of the augmented Lagrangian at this `gain`."""
 
     problem: FlatProblem
-    quadratic: Quadratic
+    quadratic: Quadratic | Envelope
     curvature: Curvature
     gain: Array | float = 1.0
     moments: Array | None = None

@@ -21,6 +21,8 @@ _MAX_PRECONDITIONER = 1024
 def uses_moments(problem: FlatProblem) -> bool:
     """Whether the preconditioner undoes the correlations of the features."""
     narrow = problem.features.width <= min(_MAX_PRECONDITIONER, problem.num_rows)
+    # Another regulariser is stiff in single entries, which a change of axes would mix.
+    narrow &= problem.block_normed
     return problem.loss.smooth and narrow and isinstance(storage(problem.features), Dense)
 
 
@@ -47,7 +49,7 @@ def by_features(
         return lambda residual: residual * beta
     if features.joint:
         sizes = features.column_squares(costs[:, None] * curvature.degrees(problem.labels))
-        return lambda residual: residual / (1 + abs(sizes))
+        return lambda residual: residual / (1 / beta + abs(sizes))
     weights = costs * curvature.trace() / problem.num_classes
     if not uses_moments(problem):
         return functools.partial(_feature_by_feature, beta, features.column_squares(weights))

@@ -1,4 +1,4 @@
-"""The regulariser's part of a Newton step: its gradient W/β, its Hessian, and its slope on a line.
+"""The block norm's part of a Newton step: its gradient W/β, its Hessian, and its slope on a line.
 
 With u_j = W_j/‖W_j‖ and N = ‖W‖_{2,p}, the Hessian of R is
 
@@ -16,6 +16,7 @@ from jax import Array
 
 from jaxmc._numerics.rounding import root
 from jaxmc.problems import FlatProblem
+from jaxmc.regularizers._block_norm import block_norm
 
 _MAX_THETA = 0.999
 
@@ -34,7 +35,7 @@ class Quadratic(NamedTuple):
     @classmethod
     def at(cls, problem: FlatProblem, vector: Array, dual_vector: Array) -> Self:
         """At W, with the V(a) that the losses answer it with."""
-        regularizer, lengths = problem.regularizer, problem.block_lengths(vector)
+        regularizer, lengths = block_norm(problem.regularizer), problem.block_lengths(vector)
         beta = regularizer.beta(lengths)
         if problem.euclidean:
             return cls(beta, vector, None, None, None)
@@ -52,7 +53,7 @@ class Quadratic(NamedTuple):
         found = cls.at(problem, vector, vector)
         if found.radial is None:
             return found
-        return found._replace(radial=(2 - problem.regularizer.order) / found.beta)
+        return found._replace(radial=(2 - problem.norm_order) / found.beta)
 
     @property
     def gradient(self) -> Array:
@@ -84,7 +85,8 @@ class Quadratic(NamedTuple):
         own, cross = inner(self.vector, self.vector), inner(self.vector, direction)
 
         def rise(length: Array) -> Array:
-            beta = problem.regularizer.beta(root(own + length * (2 * cross + length * squares)))
+            lengths = root(own + length * (2 * cross + length * squares))
+            beta = block_norm(problem.regularizer).beta(lengths)
             return (length * squares / beta + cross * (1 / beta - 1 / self.beta)).sum()
 
         return rise

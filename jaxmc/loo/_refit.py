@@ -57,11 +57,11 @@ def resolve(
 
 
 def require_uniqueness(problem: Problem) -> None:
-    """Refuses norm_order 1."""
+    """Refuses a modulus of 0."""
     problem.require_strong_convexity(
         "leave-one-out",
-        "at 1 the regulariser is not strongly convex, so a solution need not be unique and no gap "
-        "bounds its scores. Use norm_order 1.01",
+        "this regulariser is not strongly convex, so a solution need not be unique and no gap "
+        "bounds its scores. Use {}",
     )
 
 

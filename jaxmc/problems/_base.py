@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -20,7 +21,8 @@ from jaxmc._inputs import is_traced
 from jaxmc.features._base import Features
 from jaxmc.losses import Loss
 from jaxmc.problems._certificate import Certificate
-from jaxmc.regularizers._block_norm import Euclidean, Regularizer
+from jaxmc.regularizers import ElasticNet, Regularizer
+from jaxmc.regularizers._block_norm import Euclidean, has_beta_form
 
 
 class Reading(NamedTuple):
@@ -57,13 +59,18 @@ class Problem(abc.ABC):
 
     @property
     def norm_order(self) -> Array | float:
-        """p."""
-        return self.regularizer.order
+        """The p of the norm ‖W‖_{2,p} that distances are measured in."""
+        return self.regularizer.norm_order
+
+    @property
+    def block_normed(self) -> bool:
+        """Whether R is known to be ½‖W‖²_{2,p}."""
+        return has_beta_form(self.regularizer)
 
     @property
     def euclidean(self) -> bool:
         """Whether R is known to be ½‖W‖²."""
-        return isinstance(self.regularizer, Euclidean)
+        return type(self.regularizer) is Euclidean
 
     @property
     def row_costs(self) -> Array:
@@ -161,9 +168,25 @@ class Problem(abc.ABC):
         """This problem with other values of some fields, which are not validated."""
         return dataclasses.replace(self, **fields)  # type: ignore[type-var]
 
+    @property
+    def known_modulus(self) -> float | None:
+        """The regulariser's modulus, unless it is traced."""
+        if is_traced(jax.tree.leaves(self.regularizer)):
+            return None
+        # Under jit, JAX would trace even the arithmetic on concrete numbers.
+        with jax.ensure_compile_time_eval():
+            return float(np.min(jax.tree.map(np.asarray, self.regularizer).modulus))
+
     def require_strong_convexity(self, what: str, advice: str) -> None:
-        if not is_traced(self.norm_order) and np.asarray(self.norm_order) == 1:
-            raise ValueError(f"{what} needs norm_order > 1: {advice}")
+        """Refuses a modulus of 0. `{}` in the advice stands for a regulariser that would do."""
+        if self.known_modulus != 0:
+            return
+        needed, example = "a regularizer whose modulus is positive", "one with a small ½‖W‖² added"
+        if self.block_normed:
+            needed, example = "norm_order > 1", "norm_order 1.01"
+        elif isinstance(self.regularizer, ElasticNet):
+            needed, example = "l1_ratio < 1", "l1_ratio 0.99"
+        raise ValueError(f"{what} needs {needed}: {advice.format(example)}")
 
     def as_params(self, params: ArrayLike) -> Array:
         params = jnp.asarray(params, self.dtype)

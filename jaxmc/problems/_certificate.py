@@ -18,15 +18,16 @@ if TYPE_CHECKING:
 
 
 class Imbalance(NamedTuple):
-    """What a norm order below 2 adds to a certificate."""
+    """What a regulariser other than ½‖W‖² adds to a certificate."""
 
     gap: Array
-    """A bound on R(W) - ½Σ‖W_j‖²/β_j + R*(V) - ½Σβ_j‖V_j‖²."""
+    """A bound on R(W) + R*(V) - ⟨W, V⟩, less the part ½Σβ_j‖residual_j‖²."""
     modulus: Array
 
 
 class Certificate(NamedTuple):
-    """What is proved about parameters W and a feasible dual a. At p = 2, β is 1."""
+    """What is proved about parameters W and a feasible dual a. At p = 2, β is 1. The three
+    fields on the residual are zero unless R is a block norm."""
 
     params: Array
     dual: Array
@@ -43,7 +44,7 @@ class Certificate(NamedTuple):
     allowance: Array
     """Roughly the part of the last two that allows for rounding. It only decides when to stop."""
     convex: Array
-    """False if the loss or the kernel showed itself not to be. Nothing is proved then."""
+    """False if the loss, regulariser or kernel showed itself not to be. Nothing is proved."""
 
     @classmethod
     def blank(cls, problem: Problem) -> Self:
@@ -63,7 +64,7 @@ class Certificate(NamedTuple):
         )
         if guess.imbalance is None:
             return guess
-        modulus = jnp.asarray(problem.regularizer.modulus)
+        modulus = jnp.asarray(problem.regularizer.modulus, problem.dtype)
         return guess._replace(imbalance=guess.imbalance._replace(modulus=modulus))
 
     @property
@@ -89,7 +90,7 @@ class Certificate(NamedTuple):
 
     @property
     def center(self) -> Array:
-        """(W + V)/2 at p = 2, and otherwise W."""
+        """(W + V)/2 for R = ½‖W‖², and otherwise W."""
         return self.params - self.residual / 2 if self.imbalance is None else self.params
 
     def offset(self) -> Array:
@@ -97,10 +98,10 @@ class Certificate(NamedTuple):
         return self.residual_norm / 2 if self.imbalance is None else jnp.zeros_like(self.loss_gap)
 
     def radius(self, removed: ArrayLike = 0.0) -> Array:
-        """A bound on the distance from `center` to the exact solution; infinite at p = 1.
+        """A bound on the distance from `center` to the exact solution; infinite at a modulus of 0.
 
         With `removed` = ‖φ(x_k) ⊗ α_k‖_{2,p*} it bounds the distance to the solution without row
-        k: from `center` - φ(x_k) ⊗ α_k/2 at p = 2, and otherwise from `center`.
+        k: from `center` - φ(x_k) ⊗ α_k/2 for R = ½‖W‖², and otherwise from `center`.
         """
         if self.imbalance is None:
             half = (self.residual_norm + self.residual_error + removed) / 2

@@ -25,7 +25,8 @@ from jaxmc.kernels import Kernel, as_kernel
 from jaxmc.losses import Loss
 from jaxmc.problems._labels import as_classes, text_labels
 from jaxmc.problems.flat._problem import FlatProblem
-from jaxmc.regularizers._block_norm import BlockNorm, Euclidean, Regularizer
+from jaxmc.regularizers import BlockNorm, Regularizer
+from jaxmc.regularizers._block_norm import Euclidean, has_beta_form
 
 # From this share of non-zeros, a dense matrix takes little more room, and is much faster.
 _DENSE_SHARE = 1 / 3
@@ -39,7 +40,8 @@ def make_problem(
     loss: Loss,
     lam: ArrayLike | None = None,
     C: ArrayLike | None = None,
-    norm_order: ArrayLike = 2.0,
+    norm_order: ArrayLike | None = None,
+    regularizer: Regularizer | None = None,
     kernel: Kernel | Callable[[Array, Array], ArrayLike] | None = None,
     weights: Any = None,
     mask: Any = None,
@@ -48,7 +50,7 @@ def make_problem(
     num_classes: int | None = None,
     gram_budget: float = 2e9,
 ) -> FlatProblem:
-    """The problem of minimising (1/n) Σ_i weights_i·loss(W·φ(x_i), y_i) + (lam/2)‖W‖²_{2,p}.
+    """The problem of minimising (1/n) Σ_i weights_i·loss(W·φ(x_i), y_i) + lam·R(W).
 
     Args:
         x: (n, d) features. A SciPy sparse matrix stays sparse, unless a third of its entries are
@@ -59,7 +61,9 @@ def make_problem(
         loss: an object such as `MaxHinge()` or `MaxEnt(scale, margin)`.
         lam: the strength of regularisation. Give it or `C`.
         C: 1/(lam·n), as in LIBLINEAR.
-        norm_order: p, from 1 to 2: the norm that is taken of the lengths of the class blocks.
+        norm_order: p, from 1 to 2, for R = ½‖W‖²_{2,p}: the norm that is taken of the lengths of
+            the class blocks. By default 2.
+        regularizer: another R in place of that, such as `jaxmc.regularizers.ElasticNet(0.5)`.
         kernel: one of `jaxmc.kernels`, or a positive semidefinite function of two rows. With
             `Precomputed()`, `x` is the (n, n) Gram matrix. By default φ(x) = x.
         weights: (n,) non-negative weights of the rows.
@@ -83,15 +87,15 @@ def make_problem(
     if cost is not None and class_cost is not None:
         raise ValueError("give cost or class_cost, not both")
 
-    joint = isinstance(x, Candidates)
+    regularizer, joint = chosen_regularizer(norm_order, regularizer), isinstance(x, Candidates)
     names = _names.column_names(x.features if joint else x)
     rows = _names.frames(x=x, mask=x.mask if joint else mask, cost=cost)
     _names.warn_of_row_order(**rows, y=y, weights=weights)
     if joint:
-        _refuse_class_blocks(loss, norm_order, kernel=kernel, mask=mask, class_cost=class_cost)
+        _refuse_class_blocks(loss, regularizer, kernel=kernel, mask=mask, class_cost=class_cost)
         x, mask = as_lists(x)
         num_classes = _count_places(mask, num_classes)
-        cost, norm_order = None if cost is None else padded_costs(cost, mask), 2.0
+        cost = None if cost is None else padded_costs(cost, mask)
 
     x = _matrix(x, kernel)
     if 0 in x.shape:
@@ -127,11 +131,16 @@ def make_problem(
 
     weights = _inputs.non_negative(weights, "weights", dtype)
     lam, loss = _regularization(lam, C, num_rows, dtype), loss.validated(dtype)
-    regularizer = _regularizer(norm_order, dtype)
-    if loss.centered and not isinstance(regularizer, Euclidean):
+    regularizer = regularizer.validated(dtype)
+    if kernel is not None and not regularizer.blockwise:
         raise ValueError(
-            "LeeLinWahba needs norm_order 2: only there does centring the dual give parameters "
-            "that sum to zero. Every other loss takes any norm_order."
+            f"{type(regularizer).__name__} takes no kernel: a kernel gives only the lengths of the "
+            "class blocks, and this regularizer is not blockwise. Leave out one of the two."
+        )
+    if loss.centered and type(regularizer) is not Euclidean:
+        raise ValueError(
+            "LeeLinWahba needs norm_order 2 and no other regularizer: only there does centring the "
+            "dual give parameters that sum to zero. Every other loss takes any of them."
         )
     if loss.centered and mask is not None:
         raise ValueError(
@@ -161,7 +170,29 @@ _dense = jax.jit(lambda x: dataclasses.replace(Dense.of(x), x=x[:0]))
 _dense_joint = jax.jit(Joint.of_dense)
 
 
-def _refuse_class_blocks(loss: Loss, norm_order: Any, **options: Any) -> None:
+def chosen_regularizer(norm_order: Any, regularizer: Any) -> Regularizer:
+    """The one that these two arguments stand for, with its values not yet validated."""
+    if regularizer is None:
+        return BlockNorm(2.0 if norm_order is None else norm_order)
+    if norm_order is not None:
+        raise ValueError("give norm_order or regularizer, not both: norm_order p is BlockNorm(p)")
+    if not isinstance(regularizer, Regularizer):
+        raise ValueError(
+            "regularizer must be an object such as jaxmc.regularizers.ElasticNet(0.5), but got "
+            f"{regularizer!r}"
+        )
+    return regularizer
+
+
+def is_euclidean(regularizer: Regularizer) -> bool:
+    """Whether one that is not yet validated is known to be ½‖W‖²."""
+    if not has_beta_form(regularizer):
+        return False
+    order = _inputs.as_scalar(regularizer.norm_order, "norm_order", float, positive=False)
+    return not _inputs.is_traced(order) and order == 2
+
+
+def _refuse_class_blocks(loss: Loss, regularizer: Regularizer, **options: Any) -> None:
     """Refuses what candidate lists cannot mean."""
     reason = "one weight vector scores all candidates, so there are no class blocks"
     if loss.centered:
@@ -169,12 +200,10 @@ def _refuse_class_blocks(loss: Loss, norm_order: Any, **options: Any) -> None:
             f"LeeLinWahba cannot take candidate lists: {reason} to sum to zero. Every other loss "
             "can."
         )
-    order = _inputs.as_scalar(norm_order, "norm_order", float, positive=False)
-    if _inputs.is_traced(order) or order != 2:
-        raise ValueError(
-            f"candidate lists need norm_order 2, which cannot be traced: {reason} to take a norm "
-            "over."
-        )
+    if regularizer.blockwise and not is_euclidean(regularizer):
+        needed = "a regularizer that is not blockwise"
+        needed = "norm_order 2, which cannot be traced" if has_beta_form(regularizer) else needed
+        raise ValueError(f"candidate lists need {needed}: {reason} to take a norm over.")
     advice = {
         "kernel": "their joint features are explicit",
         "mask": "give it to Candidates(features, mask)",
@@ -215,15 +244,6 @@ def _features(x: Any, kernel: Any, gram_budget: float) -> Features:
     if not isinstance(gram_budget, numbers.Real) or not float(gram_budget) >= 0:
         raise ValueError(f"gram_budget must be a number of bytes, but got {gram_budget!r}")
     return make_gram(as_kernel(kernel, x.dtype), x, gram_budget)
-
-
-def _regularizer(norm_order: Any, dtype: np.dtype) -> Regularizer:
-    order = _inputs.as_scalar(norm_order, "norm_order", dtype, positive=False)
-    valid = (order >= 1) & (order <= 2)
-    if _inputs.is_traced(order):
-        return BlockNorm(jnp.where(valid, order, jnp.nan))
-    _inputs.require(valid, "norm_order", "from 1 to 2", norm_order)
-    return Euclidean() if order == 2 else BlockNorm(jax.device_put(order))
 
 
 def _count_classes(y: Any, given: int | None, tables: dict[str, Any]) -> int:

@@ -11,8 +11,8 @@ from jax import Array
 from jaxmc import _inputs
 from jaxmc._numerics.rounding import is_double
 from jaxmc.problems import FlatProblem
-from jaxmc.problems._make_problem import _regularization, _regularizer
-from jaxmc.regularizers._block_norm import BlockNorm
+from jaxmc.problems._make_problem import _regularization
+from jaxmc.regularizers import BlockNorm
 
 # The automatic grid in half decades, from the C at which one row's weight in P/lam is 1.
 _STEPS = np.arange(-4, 7)
@@ -25,7 +25,7 @@ class Point(NamedTuple):
     def of(self, problem: FlatProblem) -> FlatProblem:
         """The problem that `make_problem` gives at this point."""
         lam = _regularization(None, self.C, problem.num_rows, problem.dtype)
-        regularizer = _regularizer(self.norm_order, problem.dtype)
+        regularizer = BlockNorm(self.norm_order).validated(problem.dtype)
         return dataclasses.replace(problem, lam=jax.device_put(lam), regularizer=regularizer)
 
     def like(self, problem: FlatProblem) -> FlatProblem:

@@ -1,9 +1,11 @@
 """One step of accelerated proximal ascent, with a step size per row, backtracking and restarts.
 
-It climbs the complete dual D, or the partial dual D_β at a fixed β.
+It climbs the complete dual D, or one with a simpler R, such as the partial dual D_β.
 """
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -36,20 +38,26 @@ def own_curvatures(problem: FlatProblem) -> Array:
     return jnp.maximum(own, jnp.where(own.any(), 1e-6 * own.mean(), 1e-6))
 
 
-def primal_vector(problem: FlatProblem, vector: Array, beta: Array | None = None) -> Array:
-    """W = βV, by default with the β of V."""
-    if problem.euclidean:
-        return vector
-    return vector * (
-        problem.regularizer.dual_beta(problem.block_lengths(vector)) if beta is None else beta
-    )
+class Response(NamedTuple):
+    """How W follows V, for R itself or for what stands in for it."""
+
+    primal: Callable[[Array], Array]
+    least_slope: Array | float
+    """Steps are no longer than this slope allows."""
+    modulus: Array | float
+    """One over the greatest slope."""
+
+    @classmethod
+    def exact(cls, problem: FlatProblem) -> Self:
+        regularizer = problem.regularizer
+        return cls(functools.partial(problem.mapped, regularizer.primal), 1, regularizer.modulus)
 
 
-def step(problem: FlatProblem, state: Ascent, beta: Array | None = None) -> Ascent:
-    """A step on D_β, or without `beta` on D."""
+def step(problem: FlatProblem, state: Ascent, response: Response) -> Ascent:
+    """A step on the dual that has this response."""
     features, costs, own = problem.features, problem.row_costs, own_curvatures(problem)
     size = 1 / (state.smoothness * own)
-    ahead = primal_vector(problem, state.ahead_vector, beta)
+    ahead = response.primal(state.ahead_vector)
     slope = problem.violations(features.scores(ahead))
     dual = problem.row_loss.prox(state.ahead_dual + size[:, None] * slope, size)
     vector = problem.dual_vector(dual)
@@ -58,7 +66,7 @@ def step(problem: FlatProblem, state: Ascent, beta: Array | None = None) -> Asce
         return (costs / size * (a * b).sum(-1)).sum()
 
     move = dual - state.ahead_dual
-    bend = features.inner(primal_vector(problem, vector, beta) - ahead, vector - state.ahead_vector)
+    bend = features.inner(response.primal(vector) - ahead, vector - state.ahead_vector)
     # The slack keeps rounding in V(a) from passing for curvature once the moves are tiny.
     slack = (16 * jnp.finfo(problem.dtype).eps) ** 2 * (costs * own * dual.sum(-1) ** 2).sum()
     too_long = bend.sum() > inner(move, move) + slack
@@ -71,10 +79,9 @@ def step(problem: FlatProblem, state: Ascent, beta: Array | None = None) -> Asce
         vector + push * (vector - state.vector),
         dual + push * (dual - state.dual),
         momentum,
-        jnp.maximum(0.95 * state.smoothness, 1 if beta is None else beta.max()),
+        jnp.maximum(0.95 * state.smoothness, response.least_slope),
     )
     # No step is too long at this bound on the curvature.
-    modulus = problem.regularizer.modulus if beta is None else 1
-    limit = (1 + features.joint) * problem.num_rows * problem.num_classes / modulus
+    limit = (1 + features.joint) * problem.num_rows * problem.num_classes / response.modulus
     rejected = state._replace(smoothness=2 * state.smoothness)
     return select(too_long & (state.smoothness < limit), rejected, accepted)

@@ -22,6 +22,8 @@ _LBFGS = Primal(optax.lbfgs())
 _MAX_NEWTON_KERNEL_ROWS = 1024
 # Below this n·d·c, Newton's method alone takes less time than compiling a second solver.
 _LEAST_RELAY_WORK = 2**19
+# The steps of coordinate ascent shrink with the modulus of an entrywise regulariser.
+_LEAST_RELAY_MODULUS = 0.01
 
 
 @register_variant
@@ -49,7 +51,7 @@ def default_method(problem: Problem) -> Method:
     if not problem.loss.provides("curvature"):
         return Alternating() if problem.loss.has_dual else _LBFGS
     if features.implicit:
-        large = problem.num_rows > _MAX_NEWTON_KERNEL_ROWS
+        large = problem.num_rows > _MAX_NEWTON_KERNEL_ROWS and problem.block_normed
         return Decomposition() if large and not smooth else Newton()
     if smooth and _lists.can_store(problem):
         return Newton()
@@ -57,5 +59,7 @@ def default_method(problem: Problem) -> Method:
     # On a smooth loss and dense rows, Newton's method is a match for longer.
     least = _LEAST_RELAY_WORK * (8 if smooth and isinstance(features, Dense) else 1)
     if not CoordinateAscent.takes(problem) or problem.num_rows * size < least:
+        return Newton()
+    if not problem.block_normed and (problem.known_modulus or 0) < _LEAST_RELAY_MODULUS:
         return Newton()
     return Relay(CoordinateAscent(), Newton())

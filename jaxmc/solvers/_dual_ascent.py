@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxmc.problems import FlatProblem
 from jaxmc.solvers import _ascent
-from jaxmc.solvers._ascent import Ascent
+from jaxmc.solvers._ascent import Ascent, Response
 from jaxmc.solvers._base import DualSolver
 
 
@@ -20,14 +20,14 @@ class DualAscent(DualSolver):
 
     def require(self, problem: FlatProblem) -> None:
         super().require(problem)
-        advice = "at 1 the complete dual is not smooth, so use Newton() or Alternating()"
+        advice = "here the complete dual is not smooth, so use Newton() or Alternating()"
         problem.require_strong_convexity("DualAscent", advice)
 
     def init(self, problem: FlatProblem, params: Array, dual: Array) -> Ascent:
         return _ascent.begin(problem, dual)
 
     def step(self, problem: FlatProblem, state: Ascent) -> Ascent:
-        return _ascent.step(problem, state)
+        return _ascent.step(problem, state, Response.exact(problem))
 
     def propose(self, problem: FlatProblem, state: Ascent) -> tuple[Array, Array]:
-        return problem.features.lower(_ascent.primal_vector(problem, state.vector)), state.dual
+        return problem.features.lower(Response.exact(problem).primal(state.vector)), state.dual

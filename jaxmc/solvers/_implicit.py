@@ -18,6 +18,7 @@ from jaxmc import hessians
 from jaxmc._inputs import is_traced
 from jaxmc._numerics.rounding import root
 from jaxmc.problems import FlatProblem, Problem
+from jaxmc.regularizers._block_norm import block_norm
 from jaxmc.solvers._base import Solution
 
 
@@ -31,6 +32,11 @@ def _obstacle(problem: Problem) -> str | None:
         return (
             f"{type(problem.loss).__name__} is not smooth, so its solution has kinks and no "
             "Hessian. Use MaxEnt, which tends to the max hinge at margin 1 and a large scale"
+        )
+    if not problem.block_normed:
+        return (
+            f"{type(problem.regularizer).__name__} may have kinks, and only the block norm is "
+            "known to have a Hessian. Use norm_order in place of regularizer"
         )
     if not is_traced(problem.norm_order) and np.asarray(problem.norm_order) == 1:
         return "at norm_order 1 the solution need not be unique. Use norm_order 1.01"
@@ -89,7 +95,7 @@ def _inverses(problem: Problem, params: Array) -> tuple[Callable, Callable]:
 
     scores = gram_times(params)
     squares = (params * scores).sum(0)
-    beta = problem.regularizer.beta(root(squares))
+    beta = block_norm(problem.regularizer).beta(root(squares))
 
     def couple(change: Array) -> Array:
         moves = 2 * (params * change).sum(0), change

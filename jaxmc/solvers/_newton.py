@@ -4,7 +4,8 @@
 
 The maximiser is a = prox(anchor + gain·v, gain). Once W nearly minimises this, a becomes the
 anchor and the gain grows. That is the proximal point method on the dual, which ends at the
-loss's own optimum and not at a smoothed one.
+loss's own optimum and not at a smoothed one. A regulariser other than the block norm is smoothed
+in the same way, as an `Envelope`.
 """
 
 import dataclasses
@@ -18,11 +19,12 @@ from jax import Array
 from jaxmc import hessians
 from jaxmc._numerics.rounding import root
 from jaxmc._numerics.serial import when
+from jaxmc.hessians._envelope import Envelope, Splitting
 from jaxmc.hessians._preconditioners import mean_moments, uses_moments
 from jaxmc.hessians._quadratic import Quadratic
 from jaxmc.losses._base import Curvature
 from jaxmc.problems import FlatProblem
-from jaxmc.solvers._base import FlatSolver
+from jaxmc.solvers._base import FlatSolver, select
 
 _GAIN_GROWTH = 3.0
 # The preconditioner's moments cost more than the rest of a step, and change slowly.
@@ -39,6 +41,7 @@ class _State(NamedTuple):
     rounding errors by the gain at every step."""
     anchor: Array
     gain: Array
+    splitting: Splitting | None
     moments: Array | None = None
     """For the preconditioner."""
     steps: Array | None = None
@@ -66,15 +69,16 @@ class Newton(FlatSolver):
     def init(self, problem: FlatProblem, params: Array, dual: Array) -> _State:
         vector = problem.features.lift(params)
         violations = problem.violations(problem.features.scores(vector))
+        splitting = None if problem.block_normed else Splitting.start(problem, vector, dual)
         if problem.loss.smooth:
-            state = _State(vector, dual, violations, dual, jnp.ones((), problem.dtype))
+            state = _State(vector, dual, violations, dual, jnp.ones((), problem.dtype), splitting)
             if hessians.is_factorised(problem) or not uses_moments(problem):
                 return state
             moments = jnp.zeros((problem.features.width,) * 2, problem.dtype)
             return state._replace(moments=moments, steps=jnp.int32(0))
         stiffness = (problem.row_costs * problem.features.norms**2).mean()
         gain = 1 / jnp.maximum(stiffness / 8, 1)
-        return _State(vector, dual, dual + gain * violations, dual, gain)
+        return _State(vector, dual, dual + gain * violations, dual, gain, splitting)
 
     def step(self, problem: FlatProblem, state: _State) -> _State:
         loss, costs = problem.row_loss, problem.row_costs
@@ -84,7 +88,7 @@ class Newton(FlatSolver):
 
         dual = respond(state.point)
         dual_vector = problem.dual_vector(dual)
-        quadratic = Quadratic.at(problem, state.vector, dual_vector)
+        quadratic = _model(problem, state, dual_vector)
         gradient = quadratic.gradient - dual_vector
         curvature = loss.curvature(dual, state.point, state.gain)
         if state.steps is not None:
@@ -106,21 +110,34 @@ class Newton(FlatSolver):
             dual=dual,
             point=state.point + length * state.gain * change,
         )
-        return state if loss.smooth else _move_anchor(problem, state)
+        return state if loss.smooth and problem.block_normed else _next_round(problem, state)
 
     def propose(self, problem: FlatProblem, state: _State) -> tuple[Array, Array]:
-        params = problem.features.lower(state.vector)
+        split = state.vector
+        if state.splitting is not None:
+            split = state.splitting.split(problem, split)
+        params = problem.features.lower(split)
         if problem.features.implicit and not problem.loss.smooth:
             params = jnp.where(problem.coefficients(state.dual).any(1, keepdims=True), params, 0)
         return params, state.dual
 
 
+def _model(problem: FlatProblem, state: _State, dual_vector: Array) -> Quadratic | Envelope:
+    if state.splitting is None:
+        return Quadratic.at(problem, state.vector, dual_vector)
+    return Envelope(problem, state.splitting, state.vector)
+
+
 def _solve(
-    problem: FlatProblem, quadratic: Quadratic, state: _State, curvature: Curvature, gradient: Array
+    problem: FlatProblem,
+    quadratic: Quadratic | Envelope,
+    state: _State,
+    curvature: Curvature,
+    gradient: Array,
 ) -> Array:
     """The Hessian's inverse times the gradient."""
     inner = problem.features.inner
-    left = root((quadratic.beta * inner(gradient, gradient)).sum())
+    left = root(inner(quadratic.beta * gradient, gradient).sum())
     done = root(inner(quadratic.gradient, state.vector).sum())
     tol = jnp.clip(root(left / (left + done)), 1e-3, 0.2)
     hessian = hessians.FlatHessian(problem, quadratic, curvature, state.gain, state.moments)
@@ -171,22 +188,29 @@ def _line_search(
     return end.length, end.dual
 
 
-def _move_anchor(problem: FlatProblem, state: _State) -> _State:
+def _next_round(problem: FlatProblem, state: _State) -> _State:
     """Starts the next subproblem, once the error of this one is below the progress that it made."""
+    dual_vector = problem.dual_vector(state.dual)
+    model = _model(problem, state, dual_vector)
+    gradient = model.gradient - dual_vector
+    error = problem.features.inner(model.beta * gradient, gradient).sum()
+    following, progress = state, jnp.zeros_like(error)
+    if not problem.loss.smooth:
+        following = _move_anchor(problem, state)
+        moves = ((state.dual - state.anchor) ** 2).sum(-1)
+        progress += (problem.row_costs * moves).sum() / state.gain
+    if state.splitting is not None:
+        following = following._replace(splitting=state.splitting.moved(problem, state.vector))
+        progress += state.splitting.progress(problem, state.vector)
+    return select(error <= progress, following, state)
+
+
+def _move_anchor(problem: FlatProblem, state: _State) -> _State:
     costs, eps = problem.row_costs, jnp.finfo(problem.dtype).eps
-    beta = problem.regularizer.beta(problem.block_lengths(state.vector))
-    gradient = state.vector / beta - problem.dual_vector(state.dual)
-    error = (beta * problem.features.inner(gradient, gradient)).sum()
-    progress = (costs * ((state.dual - state.anchor) ** 2).sum(-1)).sum() / state.gain
     # The Hessian must stay invertible in this precision.
     curved = problem.row_loss.curvature(state.dual, state.point, state.gain).trace() > 0
     stiffness = jnp.where(curved, costs * problem.features.norms**2, 0).sum()
     limit = jnp.minimum(0.1 / (eps * stiffness), 0.1 / eps**0.5)
     gain = jnp.minimum(_GAIN_GROWTH * state.gain, limit)
     point = state.dual + gain * problem.violations(problem.features.scores(state.vector))
-    solved = error <= progress
-    return state._replace(
-        point=jnp.where(solved, point, state.point),
-        anchor=jnp.where(solved, state.dual, state.anchor),
-        gain=jnp.where(solved, gain, state.gain),
-    )
+    return state._replace(point=point, anchor=state.dual, gain=gain)

@@ -15,6 +15,7 @@ from jaxmc.problems import _make_problem as ordinary
 from jaxmc.problems.chain._chain import Chain, as_tokens
 from jaxmc.problems.chain._layout import Layout
 from jaxmc.problems.chain._problem import ChainProblem
+from jaxmc.regularizers._block_norm import has_beta_form
 
 _HAMMING = "the cost of a labelling is always the number of its wrong labels"
 _REFUSED = {
@@ -32,7 +33,8 @@ def make_problem(
     loss: Loss,
     lam: Any = None,
     C: Any = None,
-    norm_order: Any = 2.0,
+    norm_order: Any = None,
+    regularizer: Any = None,
     kernel: Any = None,
     weights: Any = None,
     mask: Any = None,
@@ -44,7 +46,8 @@ def make_problem(
     """`jaxmc.make_problem` for label sequences."""
     if not isinstance(x, Chain):
         raise ValueError("a Chain holds the tokens, so it must be x, the first argument")
-    _refuse(loss, norm_order, kernel=kernel, mask=mask, cost=cost, class_cost=class_cost)
+    regularizer = ordinary.chosen_regularizer(norm_order, regularizer)
+    _refuse(loss, regularizer, kernel=kernel, mask=mask, cost=cost, class_cost=class_cost)
     _names.warn_of_row_order(tokens=x.tokens, y=y)
     _names.warn_of_row_order(lengths=x.lengths, weights=weights)
     rows, layout = as_tokens(x)
@@ -82,7 +85,7 @@ def make_problem(
     )
 
 
-def _refuse(loss: Any, norm_order: Any, **options: Any) -> None:
+def _refuse(loss: Any, regularizer: Any, **options: Any) -> None:
     if not isinstance(loss, Loss):
         raise ValueError(f"loss must be jaxmc.MaxEnt() or jaxmc.MaxHinge(), but got {loss!r}")
     if type(loss) not in (MaxEnt, MaxHinge):
@@ -90,8 +93,12 @@ def _refuse(loss: Any, norm_order: Any, **options: Any) -> None:
             f"label sequences take MaxEnt or MaxHinge, not {type(loss).__name__}: their labellings "
             "are never listed, and these are the losses that forward-backward and Viterbi compute"
         )
-    order = _inputs.as_scalar(norm_order, "norm_order", float, positive=False)
-    if _inputs.is_traced(order) or order != 2:
+    if not has_beta_form(regularizer):
+        raise ValueError(
+            f"label sequences take no regularizer such as {type(regularizer).__name__}: their "
+            "solvers and certificate are for ½‖W‖² alone"
+        )
+    if not ordinary.is_euclidean(regularizer):
         raise ValueError(
             "label sequences need norm_order 2, which cannot be traced: one weight vector scores "
             "all labellings, so there are no class blocks to take a norm over"

@@ -22,7 +22,8 @@ from jaxmc.problems._certificate import Certificate
 from jaxmc.problems.chain import _flows, _held_out, _objectives
 from jaxmc.problems.chain._certificate import examine
 from jaxmc.problems.chain._layout import Layout
-from jaxmc.regularizers._block_norm import Euclidean, Regularizer
+from jaxmc.regularizers import Regularizer
+from jaxmc.regularizers._block_norm import Euclidean
 
 # While it takes no more slots than this in all, the hinge's dual has one for every edge.
 _AMPLE_SLOTS = 2**17

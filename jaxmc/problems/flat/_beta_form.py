@@ -11,21 +11,24 @@ from jax.typing import ArrayLike
 
 from jaxmc.problems._base import Problem
 from jaxmc.problems.flat._problem import FlatProblem
+from jaxmc.regularizers._block_norm import block_norm
 
 
 def representer(problem: Problem, dual: ArrayLike, beta: ArrayLike | None = None) -> Array:
     """The parameters of W_j = β_j·V_j(a), for an (n, c) dual: Lei et al. (2015), Theorem 12.
 
     By default β_j = (‖V_j‖/‖V‖_{2,p*})^(p* - 2), which maps the dual optimum to the primal one.
-    At norm_order 1 the dual does not determine β, which must then be given.
+    At norm_order 1 the dual does not determine β, which must then be given. With another
+    regulariser this is its `primal` map, and there is no β.
     """
-    problem = _with_blocks(problem)
-    vector = problem.dual_vector(problem.as_dual(dual))
-    if beta is None:
-        advice = "at 1 the dual does not determine β, so pass beta"
-        problem.require_strong_convexity("the representer map", advice)
-        beta = problem.regularizer.dual_beta(problem.block_lengths(vector))
-    return problem.features.lower(vector) * _as_beta(problem, beta)
+    flat = _flat(problem) if beta is None else _with_blocks(problem)
+    vector = flat.dual_vector(flat.as_dual(dual))
+    if beta is not None:
+        return flat.features.lower(vector) * _as_beta(flat, beta)
+    advice = "at 1 the dual does not determine β, so pass beta"
+    other = "there the dual does not determine the parameters"
+    flat.require_strong_convexity("the representer map", advice if flat.block_normed else other)
+    return flat.features.lower(flat.mapped(flat.regularizer.primal, vector))
 
 
 def partial_dual_objective(problem: Problem, dual: ArrayLike, beta: ArrayLike) -> Array:
@@ -35,7 +38,8 @@ def partial_dual_objective(problem: Problem, dual: ArrayLike, beta: ArrayLike) -
     """
     problem = _with_blocks(problem)
     weights = _as_beta(problem, beta)
-    return problem.dual_value(problem.as_dual(dual), lambda squares: (weights * squares).sum() / 2)
+    inner = problem.features.inner
+    return problem.dual_value(problem.as_dual(dual), lambda v: (weights * inner(v, v)).sum() / 2)
 
 
 def optimal_beta(problem: Problem, params: ArrayLike) -> Array:
@@ -46,10 +50,19 @@ def optimal_beta(problem: Problem, params: ArrayLike) -> Array:
     """
     problem = _with_blocks(problem)
     vector = problem.features.lift(problem.as_params(params))
-    return problem.regularizer.beta(problem.block_lengths(vector))
+    return block_norm(problem.regularizer).beta(problem.block_lengths(vector))
 
 
 def _with_blocks(problem: Problem) -> FlatProblem:
+    if not problem.block_normed:
+        raise ValueError(
+            f"{type(problem.regularizer).__name__} has no β form: only the block norm is a least "
+            "weighted sum of the blocks' squared lengths"
+        )
+    return _flat(problem)
+
+
+def _flat(problem: Problem) -> FlatProblem:
     if not isinstance(problem, FlatProblem):
         raise ValueError(
             "label sequences have no β form: one weight vector scores all labellings of a "

@@ -14,6 +14,8 @@ from jaxmc._numerics.rounding import Product, gamma, is_double, row_roundings, u
 from jaxmc._numerics.serial import when
 from jaxmc.losses._base import RowGaps, less_mean
 from jaxmc.problems._certificate import Certificate, Imbalance
+from jaxmc.problems.flat._penalty_gap import is_real, penalty_gap
+from jaxmc.regularizers._block_norm import block_norm
 
 if TYPE_CHECKING:
     from jaxmc.problems.flat._problem import FlatProblem
@@ -40,6 +42,8 @@ def certify(problem: FlatProblem, params: Array, dual: Array, paired: bool = Fal
 
     A `paired` dual is kept while it can be: its gap is several times smaller than the gradient's,
     but has a higher rounding floor.
+
+    A regulariser with a `gauge` may have the dual scaled down, if that gives a smaller gap.
     """
     params = less_mean(params) if problem.loss.centered else params
     if not problem.loss.smooth:
@@ -84,7 +88,8 @@ def amend_support(part: FlatProblem, full: Certificate, dual: Array, removed: Ar
 def duality_gap(problem: FlatProblem, params: Array, dual: Array) -> Array:
     """A bound on P(params) - D(dual), for this very dual."""
     feasible = jnp.isfinite(problem.conjugates(dual)).all()
-    return jnp.where(feasible, _certify(problem, params, dual).gap(problem), jnp.inf)
+    gap = _certify(problem, params, dual, may_scale=False).gap(problem)
+    return jnp.where(feasible & (problem.block_normed | ~jnp.isnan(gap)), gap, jnp.inf)
 
 
 def bounded_violations(problem: FlatProblem, scores: Product) -> tuple[Array, Array]:
@@ -111,9 +116,9 @@ def _certify(
     params: Array,
     dual: Array | None,
     near_floor: Callable[[FlatProblem, Array, Array], _LossTerms] | None = None,
+    may_scale: bool = True,
 ) -> Certificate:
-    features, regularizer, dtype = problem.features, problem.regularizer, problem.dtype
-    scores = features.bounded_scores(params)
+    scores = problem.features.bounded_scores(params)
     violations, error = bounded_violations(problem, scores)
     if dual is None:
         terms = _at_maximizer(problem, violations, error)
@@ -122,6 +127,36 @@ def _certify(
     if near_floor is not None:
         near = terms.gap <= 1000 * terms.allowance
         terms = when(near, lambda _: near_floor(problem, violations, error), terms)
+    losses = problem.row_loss.value(violations)
+    if problem.block_normed:
+        return _by_residual(problem, params, scores, terms, losses)
+
+    highest = problem.row_loss.value(violations + 2 * error[:, None])
+    roundings = problem.num_rows + 3 * row_roundings(problem.num_classes)
+    total = (1 + gamma(roundings, problem.dtype)) * (problem.row_costs * highest).sum()
+    total += underflow(problem.num_rows, problem.dtype)
+    vector, vector_error = _dual_params(problem, terms)
+    side = penalty_gap(problem, params, scores, vector, vector_error, terms.gap, total, may_scale)
+    zero = jnp.zeros((), problem.dtype)
+    return Certificate(
+        params=params,
+        dual=side.scale * terms.dual,
+        primal_value=problem.objective(losses, side.value),
+        residual=jnp.zeros_like(params),
+        residual_norm=zero,
+        residual_error=zero,
+        loss_gap=side.loss_gap,
+        imbalance=Imbalance(side.gap, zero + problem.regularizer.modulus),
+        allowance=terms.allowance + side.allowance,
+        convex=terms.convex & side.convex,
+    )
+
+
+def _by_residual(
+    problem: FlatProblem, params: Array, scores: Product, terms: _LossTerms, losses: Array
+) -> Certificate:
+    """For a block norm, whose part of the gap has a form that does not cancel with a kernel too."""
+    features, regularizer, dtype = problem.features, block_norm(problem.regularizer), problem.dtype
     lengths, length_errors = features.bounded_lengths(params, scores)
     beta = regularizer.beta(lengths)
 
@@ -133,18 +168,17 @@ def _certify(
     residual_error = widen * (dual_error + gamma(4, dtype) * sizes)
     residual_lengths = features.rough_lengths(residual, residual_error / 8)
 
-    convex = terms.convex & _is_real(lengths, length_errors) & _is_real(*residual_lengths)
+    convex = terms.convex & is_real(lengths, length_errors) & is_real(*residual_lengths)
     imbalance, allowance = None, terms.allowance
     if not problem.euclidean:
         dual_lengths = features.bounded_lengths(dual_params)
         gap, noise = _imbalance(problem, beta, lengths + length_errors, *dual_lengths, dual_error)
         imbalance, allowance = Imbalance(gap, jnp.asarray(regularizer.modulus)), allowance + noise
-        convex &= _is_real(*dual_lengths)
-    losses = problem.row_loss.value(violations)
+        convex &= is_real(*dual_lengths)
     return Certificate(
         params=params,
         dual=terms.dual,
-        primal_value=problem.objective(losses, regularizer.value(lengths**2)),
+        primal_value=problem.objective(losses, regularizer.value(lengths[None])),
         residual=residual,
         residual_norm=_weighted_norm(*residual_lengths, beta),
         residual_error=residual_error,
@@ -194,11 +228,6 @@ def _weighted_norm(lengths: Array, errors: Array, beta: Array | float) -> Array:
     return (1 + gamma(len(lengths) + 8, lengths.dtype)) * jnp.sqrt(squares)
 
 
-def _is_real(lengths: Array, errors: Array) -> Array:
-    """Whether no squared length was clearly negative."""
-    return ~(jnp.isfinite(lengths) & jnp.isnan(errors)).any()
-
-
 def _imbalance(
     problem: FlatProblem,
     beta: Array,
@@ -211,7 +240,7 @@ def _imbalance(
     of V are off by `errors` each, and by a vector of norm `error`."""
     regularizer = problem.regularizer
     slack = gamma(row_roundings(problem.num_classes), problem.dtype)
-    conjugate = regularizer.conjugate(dual_lengths**2)
+    conjugate = regularizer.conjugate(dual_lengths[None])
     shift = _weighted_norm(errors, jnp.zeros_like(errors), 1.0) + error
 
     def bound(excess: Array) -> Array:

@@ -1,11 +1,12 @@
 """The training problem whose candidates are listed, and its primal and dual objectives.
 
-P(W) = (1/n) Σ_i s_i L(W φ(x_i), y_i) + (lam/2)‖W‖²_{2,p}
-D(a) = (1/n) Σ_i s_i [a_i·b_i - Ω(a_i)] - (lam/2)‖V(a)‖²_{2,p*}
+P(W) = (1/n) Σ_i s_i L(W φ(x_i), y_i) + lam·R(W)
+D(a) = (1/n) Σ_i s_i [a_i·b_i - Ω(a_i)] - lam·R*(V(a))
 V(a) = Σ_i φ(x_i) ⊗ α_i,    α_i = C s_i (Σ_j a_ij·e_y - a_i),    C = 1/(lam·n)
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Self
@@ -21,7 +22,8 @@ from jaxmc.losses._base import Loss, among_rivals, is_label, less_mean, relative
 from jaxmc.problems._base import Problem, Reading
 from jaxmc.problems._certificate import Certificate
 from jaxmc.problems.flat import _certificate
-from jaxmc.regularizers._block_norm import Euclidean, Regularizer
+from jaxmc.regularizers import Regularizer
+from jaxmc.regularizers._block_norm import Euclidean, block_norm
 
 
 @register_variant
@@ -64,7 +66,8 @@ class FlatProblem(Problem):
 
     @property
     def reach(self) -> Array:
-        return 2 ** (1 / self.regularizer.dual_order) * self.features.norms
+        order = 2 if self.features.joint else self.regularizer.dual_order
+        return 2 ** (1 / order) * self.features.norms
 
     @property
     def unit_costs(self) -> bool:
@@ -74,15 +77,15 @@ class FlatProblem(Problem):
         features = self.features
         vector = features.lift(params)
         losses = self.row_loss.value(self.violations(features.scores(vector)))
-        return self.objective(losses, self.regularizer.value(features.inner(vector, vector)))
+        return self.objective(losses, self.measure(self.regularizer.value, vector))
 
     def dual_value(self, dual: Array, penalty: Callable[[Array], Array] | None = None) -> Array:
-        """D(a). `penalty` takes the place of R*, on the squared lengths of V(a)."""
+        """D(a). `penalty` takes the place of R*, on the vector V(a)."""
         conjugates, vector = self.conjugates(dual), self.dual_vector(dual)
         margins = self.on_rivals(self.violations(jnp.zeros_like(dual)))
         terms = conjugates - (dual * margins).sum(-1)
-        penalty = penalty or self.regularizer.conjugate
-        value = -self.objective(terms, penalty(self.features.inner(vector, vector)))
+        penalty = penalty or functools.partial(self.measure, self.regularizer.conjugate)
+        value = -self.objective(terms, penalty(vector))
         return jnp.where(jnp.isfinite(conjugates).all(), value, -jnp.inf)
 
     def duality_gap(self, params: Array, dual: Array) -> Array:
@@ -117,7 +120,7 @@ class FlatProblem(Problem):
         """W/β - V(a), with the squared lengths of the blocks and the scores taken as given."""
         dual = self.row_loss.maximizer(self.violations(scores))
         pull = self.features.combine(self.coefficients(dual))
-        return params / self.regularizer.beta(root(squares)) - pull
+        return params / block_norm(self.regularizer).beta(root(squares)) - pull
 
     def widen(self, bound: Array) -> Array:
         return (1 + self.features.norm_error + gamma(self.num_classes + 32, self.dtype)) * bound
@@ -188,6 +191,23 @@ class FlatProblem(Problem):
     def block_lengths(self, vector: Array) -> Array:
         """The length of each class block."""
         return root(self.features.inner(vector, vector))
+
+    def measure(self, method: Callable[[Array], Array], vector: Array) -> Array:
+        """The regulariser's `value` or `conjugate` at a vector."""
+        if not self.features.implicit:
+            return method(vector)
+        if self.euclidean:
+            # A root would lose the second derivative at a block of zeros.
+            return self.features.inner(vector, vector).sum() / 2
+        return method(self.block_lengths(vector)[None])
+
+    def mapped(self, method: Callable[[Array], Array], vector: Array) -> Array:
+        """The regulariser's `primal` or `prox` at a vector."""
+        # One that is entrywise and takes a kernel is quadratic, so these maps are linear.
+        if not self.features.implicit or self.regularizer.entrywise:
+            return method(vector)
+        lengths = self.block_lengths(vector)
+        return vector * (method(lengths[None])[0] / jnp.where(lengths > 0, lengths, jnp.inf))
 
     def dual_lengths(self, dual: Array) -> Array:
         """‖φ(x_i) ⊗ α_i‖_{2,p*} for each row."""

@@ -33,6 +33,7 @@ from jaxmc.hessians._dense import dense
 from jaxmc.losses import MaxEnt
 from jaxmc.losses._base import is_label
 from jaxmc.problems import FlatProblem
+from jaxmc.solvers._coordinate_ascent._weighing import Weighing
 
 _BATCH_SIZES = 64, 256
 
@@ -90,9 +91,9 @@ def _step(
 ) -> _Step:
     loss, tiny = problem.loss, jnp.finfo(problem.dtype).tiny
     assert isinstance(loss, MaxEnt)
-    weights = 1 if problem.euclidean else beta
+    _, factor, weights = Weighing.of(problem, beta)
     margins = loss.margin * (1 if row.margins is None else row.margins)
-    logits = weights * scores + jnp.where(is_label(row.labels, problem.num_classes), 0, margins)
+    logits = factor * scores + jnp.where(is_label(row.labels, problem.num_classes), 0, margins)
     if row.mask is not None:
         logits = jnp.where(row.mask, logits, -jnp.inf)
     top = largest(logits)
@@ -101,7 +102,9 @@ def _step(
     wanted = terms * (1 / normalizer)
     change = wanted - shares
     slope = total(change**2 / (jnp.maximum(wanted, (wanted + shares) / 2) + tiny)) / loss.scale
-    bend = total(abs(change)) ** 2 / 2 if problem.features.joint else total(weights * change**2)
+    bend = total(weights * change**2)
+    if problem.features.joint:
+        bend = weights * total(abs(change)) ** 2 / 2
     share = slope / (slope + row.stiffness * bend + tiny)
     value = top - get(logits, row.labels) + jnp.log(normalizer) / loss.scale
     return _Step(share * change, share, row.costs * slope / 2, row.costs * value)
@@ -115,7 +118,8 @@ def _by_rows(inputs: tuple[FlatProblem, _Rows, Array, Array], state: Entropies) 
 
     def visit(index: Array, state: Entropies) -> Entropies:
         row = jax.tree.map(lambda field: get(field, index), rows)
-        scores, shares = features.row_scores(state.arranged, index), get(state.shares, index)
+        scores = features.row_scores(state.arranged, index, Weighing.of(problem, beta).entries)
+        shares = get(state.shares, index)
         step = _step(problem, beta, row, scores, shares, serial.total, serial.largest)
         # Through the barrier, every read of the shares comes before their update.
         step = jax.lax.optimization_barrier(step)
@@ -147,9 +151,8 @@ def _by_batches(inputs: tuple[FlatProblem, _Rows, Array, Array], state: Entropie
             lambda field: field.at[index].get(mode="clip"), (dense(problem).x, rows, state.shares)
         )
         part = part._replace(costs=jnp.where(index < num_rows, part.costs, 0))
-        step = jax.vmap(_step, (None, None, 0, 0, 0))(
-            problem, beta, part, matmul(x, state.arranged.T), shares
-        )
+        scores = matmul(x, Weighing.of(problem, beta).entries(state.arranged).T)
+        step = jax.vmap(_step, (None, None, 0, 0, 0))(problem, beta, part, scores, shares)
         # Without the barrier XLA folds the transpose into the product, which is then far slower.
         change = matmul(jax.lax.optimization_barrier(part.costs * step.move.T), x)
         rise = 2 * step.gap * step.share

@@ -27,6 +27,7 @@ from jaxmc.features._explicit import explicit
 from jaxmc.losses import MaxHinge
 from jaxmc.losses._base import is_label
 from jaxmc.problems import FlatProblem
+from jaxmc.solvers._coordinate_ascent._weighing import Weighing
 
 # Steps go this far beyond the row's optimum. Any factor below 2 still climbs.
 _OVERSHOOT = 1.25
@@ -102,8 +103,9 @@ def block_step(
 
     def read(slot: Array, block: Block) -> Block:
         column = get(lists, row, slot)
-        beta = 1 if problem.euclidean else get(setting.beta, column)
-        gain = beta * features.score(state.arranged, row, column) + _offset(setting, row, column)
+        entries, factor, beta = Weighing.of(problem, get(setting.beta, column))
+        gain = factor * features.score(state.arranged, row, column, entries)
+        gain += _offset(setting, row, column)
         fields = column, get(state.shifts, row, column), gain, _OVERSHOOT / (stiffness * beta)
         return Block(*(put(old, new, slot) for old, new in zip(block, fields, strict=True)))
 

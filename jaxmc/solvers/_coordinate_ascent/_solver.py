@@ -1,6 +1,7 @@
 """Block coordinate ascent on the dual, one row at a time, for any features but a kernel's.
 
-Below norm_order 2 it climbs D_β, and updates β between steps as `Alternating` does.
+Below norm_order 2 it climbs D_β, and updates β between steps as `Alternating` does. For an
+entrywise regulariser it reads W from V as it goes, and β is the most slope of that map.
 """
 
 import dataclasses
@@ -15,6 +16,7 @@ from jaxmc._numerics.serial import when
 from jaxmc.features._explicit import Explicit, explicit
 from jaxmc.losses import MaxEnt, MaxHinge, SumHinge
 from jaxmc.problems import Certificate, FlatProblem
+from jaxmc.regularizers._block_norm import block_norm
 from jaxmc.solvers._alternating import first_beta, loss_gap
 from jaxmc.solvers._ascent import own_curvatures
 from jaxmc.solvers._base import FlatSolver, Goal
@@ -62,14 +64,18 @@ class CoordinateAscent(FlatSolver):
     @staticmethod
     def takes(problem: FlatProblem) -> bool:
         known = type(problem.loss) in (MaxHinge, SumHinge, MaxEnt)
+        known &= problem.block_normed or problem.regularizer.entrywise
         return known and isinstance(problem.features, Explicit)
 
     def require(self, problem: FlatProblem) -> None:
         super().require(problem)
         if not self.takes(problem):
             raise ValueError(
-                "CoordinateAscent needs MaxHinge, SumHinge or MaxEnt, and no kernel: use Newton()"
+                "CoordinateAscent needs MaxHinge, SumHinge or MaxEnt, no kernel, and the block "
+                "norm or an entrywise regularizer: use Newton()"
             )
+        if not problem.block_normed:
+            problem.require_strong_convexity("CoordinateAscent", "use {}, or Newton()")
 
     def init(self, problem: FlatProblem, params: Array, dual: Array) -> _State:
         one = jnp.ones((), problem.dtype)
@@ -118,29 +124,30 @@ def _arrange(problem: FlatProblem, vector: Array) -> Array:
 
 def _params(problem: FlatProblem, state: _State) -> Array:
     vector = _arrange(problem, state.arranged)
-    return vector if problem.euclidean else vector * state.beta
+    regularizer = problem.regularizer
+    return regularizer.primal(vector) if regularizer.entrywise else vector * state.beta
 
 
 def _judge(
     problem: FlatProblem, state: _State, losses: Array, gap: Array, goal: Goal
 ) -> tuple[Array, Array, Array]:
     """From sums of the rows' terms: the relative gap, whether it meets the goal, and the next β."""
-    regularizer, beta = problem.regularizer, state.beta
-    lengths = problem.block_lengths(_arrange(problem, state.arranged))
-    penalty = regularizer.value((beta * lengths) ** 2)
-    if not problem.euclidean:
-        paired = matmul(beta, lengths**2)
-        gap += jnp.maximum(penalty + regularizer.conjugate(lengths**2) - paired, 0)
+    regularizer, beta, params = problem.regularizer, state.beta, _params(problem, state)
+    penalty = regularizer.value(params)
+    if not regularizer.entrywise:
+        lengths = problem.block_lengths(_arrange(problem, state.arranged))
+        penalty, paired = regularizer.value((beta * lengths)[None]), matmul(beta, lengths**2)
+        gap += jnp.maximum(penalty + regularizer.conjugate(lengths[None]) - paired, 0)
+        beta = block_norm(regularizer).beta(beta * lengths)
     value = problem.lam * (losses + penalty)
-    estimate = Certificate.estimate(problem, _params(problem, state), value, state.caution * gap)
-    return gap / (losses + penalty), goal(estimate), regularizer.beta(beta * lengths)
+    estimate = Certificate.estimate(problem, params, value, state.caution * gap)
+    return gap / (losses + penalty), goal(estimate), beta
 
 
 def _hinge_turn(
     problem: FlatProblem, state: _State, stiffness: Array, goal: Goal, first: Array
 ) -> tuple[_State, Array, Array]:
-    scores = problem.features.scores(_arrange(problem, state.arranged))
-    violations = problem.violations(scores if problem.euclidean else scores * state.beta)
+    violations = problem.violations(problem.features.scores(_params(problem, state)))
     losses = (problem.row_costs * problem.loss.value(violations)).sum()
     gap = loss_gap(problem, problem.on_rivals(state.shifts), violations)
     relative_gap, met, beta = _judge(problem, state, losses, _MARGIN * gap, goal)

@@ -36,6 +36,11 @@ class Decomposition(DualSolver):
 
     def require(self, problem: FlatProblem) -> None:
         super().require(problem)
+        if not problem.block_normed:
+            raise ValueError(
+                f"Decomposition needs the block norm, not {type(problem.regularizer).__name__}: "
+                "use the default solver"
+            )
         if problem.features.joint:
             raise ValueError(
                 "Decomposition needs class blocks, which candidate lists lack: use Newton() or "

@@ -1,0 +1,23 @@
+"""How a pass reads scores from V."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+from jax import Array
+
+from jaxmc.problems import FlatProblem
+
+
+class Weighing(NamedTuple):
+    """W is `factor` times `entries(V)`, and moves by at most `slope` times as much as V."""
+
+    entries: Callable[[Array], Array]
+    factor: Array | float
+    slope: Array | float
+
+    @classmethod
+    def of(cls, problem: FlatProblem, beta: Array) -> Self:
+        regularizer = problem.regularizer
+        if regularizer.entrywise:
+            return cls(regularizer.primal, 1, 1 / regularizer.modulus)
+        return cls(lambda entries: entries, beta, beta)
