@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxmc._numerics.pytree import register_variant
 
 _Method = TypeVar("_Method")
+_Part = TypeVar("_Part", bound="Part")
 
 
 class Part(abc.ABC):
@@ -30,7 +31,13 @@ class Part(abc.ABC):
     def validated(self, dtype: DTypeLike) -> Self:
         """This part with its numbers in the precision of a problem. Override it to raise
         `ValueError` for bad values, which may be traced."""
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self)
+        try:
+            return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"each field of {type(self).__name__} must hold numbers or a function, or be "
+                f"annotated bool, int or str: {error}"
+            ) from error
 
     def provides(self, *methods: str) -> bool:
         """Whether the class has written all of these optional methods."""
@@ -39,6 +46,12 @@ class Part(abc.ABC):
     def lacks(self, method: str) -> NoReturn:
         """The body of an optional method."""
         raise ValueError(f"this needs the method {method}, which {type(self).__name__} lacks")
+
+
+def validated(part: _Part, dtype: DTypeLike) -> _Part:
+    """`part.validated`. Concrete numbers stay so under `jax.jit`, where a check can then raise."""
+    with jax.ensure_compile_time_eval():
+        return part.validated(dtype)
 
 
 def is_own(part: object) -> bool:

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar, Self
+from typing import ClassVar, Self, final
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,16 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxmc import _inputs
 from jaxmc._numerics import rounding
 from jaxmc._numerics.rounding import matmul
-from jaxmc._part import Part
+from jaxmc._part import Part, validated
 
 __all__ = ["RBF", "Kernel", "Linear", "Polynomial", "Precomputed", "WithIntercept"]
 
 
 class Kernel(Part):
-    """A positive semidefinite function of two rows."""
+    """A positive semidefinite function of two rows.
+
+    A subclass writes `matrix` and `errors`; docs/extending.md has an example.
+    """
 
     def __call__(self, x: ArrayLike, z: ArrayLike) -> Array:
         """K(x, z) for two rows."""
@@ -32,15 +35,17 @@ class Kernel(Part):
 
     @abc.abstractmethod
     def errors(self, z: Array) -> Array:
-        """ε, such that `_matrix` of rows of z with z is within (ε_i + ε_j)·√(K_ii·K_jj)."""
+        """ε, such that `matrix` of rows of z with z is within (ε_i + ε_j)·√(K_ii·K_jj)."""
 
     def diagonal(self, x: Array) -> Array:
+        """K(x_i, x_i) for each row."""
         return jax.vmap(self)(x, x)
 
+    @final
     @property
     def base(self) -> "Kernel":
         """The kernel without any intercept."""
-        return self
+        return self.kernel.base if type(self) is WithIntercept else self
 
 
 def _each_row(error: Array, z: Array) -> Array:
@@ -85,7 +90,8 @@ class RBF(Kernel):
         return rounding.gamma(2 * z.shape[1] + 16, z.dtype) * (exponents + 0.25) + flushed
 
     def validated(self, dtype: DTypeLike) -> Self:
-        return type(self)(jnp.asarray(_inputs.as_scalar(self.gamma, "the kernel's gamma", dtype)))
+        gamma = _inputs.as_scalar(self.gamma, "the kernel's gamma", dtype)
+        return Part.validated(dataclasses.replace(self, gamma=gamma), dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +122,8 @@ class Polynomial(Kernel):
         coef0 = _inputs.as_scalar(self.coef0, "the kernel's coef0", dtype, positive=False)
         rule = "non-negative, or the kernel is not positive semidefinite"
         _inputs.require(coef0 >= 0, "the kernel's coef0", rule, coef0)
-        return type(self)(int(degree), jnp.asarray(gamma), jnp.asarray(coef0))
+        checked = dataclasses.replace(self, degree=int(degree), gamma=gamma, coef0=coef0)
+        return Part.validated(checked, dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,11 +160,7 @@ class WithIntercept(Kernel):
         return self.kernel.errors(z) + rounding.gamma(0.65, z.dtype)
 
     def validated(self, dtype: DTypeLike) -> Self:
-        return type(self)(as_kernel(self.kernel, dtype))
-
-    @property
-    def base(self) -> Kernel:
-        return self.kernel.base
+        return dataclasses.replace(self, kernel=as_kernel(self.kernel, dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,13 +185,18 @@ class FromFunction(Kernel):
 def as_kernel(kernel: object, dtype: DTypeLike) -> Kernel:
     """A validated kernel, from one of these objects or a function of two rows."""
     if isinstance(kernel, Kernel):
-        return kernel.validated(dtype)
+        return validated(kernel, dtype)
     if isinstance(kernel, type) or not callable(kernel):
         raise ValueError(
             "kernel must be an object such as jaxmc.kernels.RBF(0.1), or a function of two rows, "
             f"but got {kernel!r}"
         )
     return FromFunction(kernel)
+
+
+def is_known(kernel: Kernel) -> bool:
+    """Whether it is positive semidefinite by a formula of jaxmc's, which ignores columns of 0."""
+    return type(kernel.base) in (Linear, RBF, Polynomial)
 
 
 BY_NAME: dict[str, type[Kernel]] = {k.name: k for k in (Linear, RBF, Polynomial, Precomputed)}

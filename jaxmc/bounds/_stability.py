@@ -27,7 +27,7 @@ _HINGE = "mean held-out hinge"
 
 
 def _need_hinge(problem: Problem, source: str) -> None:
-    is_hinge = isinstance(problem.loss, SumHinge | MaxHinge | LqHinge)
+    is_hinge = type(problem.loss) in (SumHinge, MaxHinge, LqHinge)
     need(is_hinge, f"{source} is for the sum and max hinges, and the ℓq hinges between them")
     need(problem.unit_costs, f"{source} is for unit costs")
 
@@ -80,7 +80,7 @@ def loo_max_hinge_loss(
 
 
 def _max_hinge_loss(fit: Fit) -> Bound:
-    need(isinstance(fit.problem.loss, MaxHinge), "this form of Theorem 2.1 is for the max hinge")
+    need(type(fit.problem.loss) is MaxHinge, "this form of Theorem 2.1 is for the max hinge")
     _need_hinge(fit.problem, "Theorem 2.1")
     f = fit.facts
     source = "Zhang (2004), Theorem 2.1, max hinge"
@@ -124,7 +124,7 @@ def _separable_hinge_loss(fit: Fit) -> Bound:
 
 def _max_ent(problem: Problem, source: str) -> tuple[Any, Any]:
     """The scale and the margin."""
-    if not isinstance(problem.loss, MaxEnt):
+    if type(problem.loss) is not MaxEnt:
         raise NotApplicableError(f"{source} is for the maximum entropy loss")
     return on_host((problem.loss.scale, problem.loss.margin))
 

@@ -1,5 +1,6 @@
 """Losses and kernels as the JSON of a model file: a name, and the constructor's parameters."""
 
+import dataclasses
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,12 +12,31 @@ class UnknownPartError(Exception):
     """A file names a loss or a kernel that a later version may have."""
 
 
+# No name of jaxmc's own starts like this.
+_USER = "user:"
+
+
+@dataclasses.dataclass(frozen=True)
+class UnsavedLoss(losses.Loss):
+    """Stands for a user's loss in a loaded model."""
+
+    name: str  # type: ignore[misc]
+
+    def value(self, violations: Any) -> NoReturn:
+        raise ValueError(
+            f"A model file does not hold the code of the loss {self.name.removeprefix(_USER)}: "
+            "the model predicts, but its loss cannot be evaluated."
+        )
+
+    maximizer = value
+
+
 def describe_loss(loss: losses.Loss) -> dict[str, Any]:
-    """A `Composite` keeps only its name, since prediction needs neither of its functions."""
-    if type(loss) is losses.Composite:
+    """A `Composite` or a user's loss keeps only its name, since prediction needs no more."""
+    if type(loss) in (losses.Composite, UnsavedLoss):
         return {"name": loss.name, "parameters": {}}
     if losses.BY_NAME.get(loss.name) is not type(loss):
-        raise ValueError(f"Only jaxmc's own losses can be saved, not {type(loss).__name__}.")
+        return {"name": f"{_USER}{loss.name}", "parameters": {}}
     return {"name": loss.name, "parameters": {k: float(v) for k, v in vars(loss).items()}}
 
 
@@ -25,6 +45,8 @@ def build_loss(record: dict[str, Any]) -> losses.Loss:
     name = record["name"]
     if name == losses.Composite.name:
         return losses.Composite(_not_saved, _not_saved)
+    if isinstance(name, str) and name.startswith(_USER):
+        return UnsavedLoss(name)
     if name not in losses.BY_NAME:
         raise UnknownPartError(f"uses the loss {name!r}")
     return losses.BY_NAME[name](**record["parameters"])
@@ -47,7 +69,7 @@ def describe_kernel(kernel: kernels.Kernel) -> dict[str, Any]:
         parameters = {key: np.asarray(value).item() for key, value in vars(kernel).items()}
     else:
         raise ValueError(
-            "A model with your own kernel function cannot be saved, since a model file holds no "
+            "A model with your own kernel cannot be saved, since a model file holds no "
             "code. Fit its Gram matrix with kernel=jaxmc.kernels.Precomputed(), and save that."
         )
     return {"name": kernel.name, "parameters": parameters}

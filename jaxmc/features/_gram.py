@@ -24,7 +24,7 @@ from jaxmc._numerics.rounding import (
     underflow,
 )
 from jaxmc.features._base import Features
-from jaxmc.kernels import FromFunction, Kernel
+from jaxmc.kernels import Kernel, is_known
 
 # A block should stay in a CPU's cache, but have enough rows for a fast product if memory allows.
 _BLOCK_ENTRIES = 2**19
@@ -165,7 +165,7 @@ def entry_errors(kernel: Kernel, z: Array, dtype: DTypeLike) -> Array:
 
 def row_entries(kernel: Kernel, z: Array) -> int:
     """The numbers held at once for the kernel of one row with all of `z`."""
-    return z.size if isinstance(kernel.base, FromFunction) else len(z)
+    return len(z) if is_known(kernel) else z.size
 
 
 def in_blocks(function: Callable[[Array], Any], num_rows: int, entries: int) -> Any:

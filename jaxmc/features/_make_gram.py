@@ -1,5 +1,6 @@
 """From a kernel and rows to a `Gram`, with cheap checks of positive semidefiniteness."""
 
+import dataclasses
 import functools
 
 import jax
@@ -10,8 +11,10 @@ from jax.typing import DTypeLike
 
 from jaxmc import _inputs
 from jaxmc._numerics.rounding import is_double, underflow
+from jaxmc._part import is_own
+from jaxmc.checks._kernel import check_kernel
 from jaxmc.features._gram import Gram, entry_errors, in_blocks, row_entries
-from jaxmc.kernels import FromFunction, Kernel, Precomputed
+from jaxmc.kernels import Kernel, Precomputed, is_known
 
 # A user's kernel has its eigenvalues checked on up to this many evenly spaced rows, and if it is
 # stored, on a Krylov subspace of all rows.
@@ -26,6 +29,7 @@ class GramError(ValueError):
 def make_gram(kernel: Kernel, x: Array, budget: float) -> Gram:
     """Stores the matrix if it is given, or takes at most `budget` bytes."""
     num_rows, traced = len(x), _inputs.is_traced([x, kernel])
+    passed = None if is_own(kernel.base) else check_kernel(kernel.base, x)
     given = isinstance(kernel.base, Precomputed)
     if given and x.shape != (num_rows, num_rows):
         raise ValueError(f"with Precomputed(), x must be square, but has shape {x.shape}")
@@ -46,7 +50,9 @@ def make_gram(kernel: Kernel, x: Array, budget: float) -> Gram:
             gram = _build(kernel, x, stored, x.dtype)
         except jax.errors.JAXTypeError as error:
             raise ValueError(f"kernel must be written with jax.numpy: {error}") from error
-    if not traced:
+    if passed is not None:
+        return dataclasses.replace(gram, errors=jnp.where(passed, gram.errors, jnp.nan))
+    if not _inputs.is_traced([gram]):
         _check(gram)
     return gram
 
@@ -79,7 +85,7 @@ def _check(gram: Gram) -> None:
             f"kernel must be finite in {norms.dtype} and non-negative between a row and itself, "
             f"but is not for row {bad[0]}"
         )
-    if not isinstance(gram.kernel.base, Precomputed | FromFunction):
+    if is_known(gram.kernel):
         return
     rows = np.linspace(0, len(norms) - 1, min(len(norms), _CHECKED_ROWS)).astype(int)
     matrix = np.asarray(_principal(gram, rows))

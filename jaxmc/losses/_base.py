@@ -16,7 +16,7 @@ from jaxmc._numerics.indices import same_index
 from jaxmc._numerics.rounding import gamma, row_roundings, underflow
 from jaxmc._part import Part, optional
 
-_DUAL_METHODS = ("potential", "project", "prox")
+DUAL_METHODS = ("potential", "project", "prox")
 
 
 class Curvature(NamedTuple):
@@ -161,22 +161,34 @@ class Loss(Part):
 
     def clip(self, dual: Array) -> Array:
         """Any map of finite points into A that fixes A, and that keeps zeros."""
-        return self.project(jnp.where(dual > 0, dual, -jnp.inf))
+
+        def project(_: Array, point: Array) -> Array:
+            return self.project(jnp.where(point <= 0, -jnp.inf, point))
+
+        # A projection's rounding grows with its point, so a far one is projected again.
+        return jax.lax.fori_loop(0, 2, project, jnp.asarray(dual))
 
     def input_roundings(self, num_classes: int) -> int:
         """The methods are exact, but for `output_roundings`, at violations that are off by this
         many roundings of the largest."""
-        return num_classes + 16
+        # Half of these cover a·v, which may cancel unless A holds every a below one of its own.
+        return 2 * row_roundings(num_classes)
 
     def output_roundings(self, violations: Array, dual: Array) -> Array | int:
         """For each row, a bound on the roundings in `value`, in `potential` and in `clip`."""
         return row_roundings(dual.shape[-1])
 
     def potential_size(self, dual: Array) -> Array:
-        """A bound on |Ω|, plus its change for each unit of relative error in the dual."""
+        """A bound on |Ω|, plus its change for each unit of relative error in the dual, plus any
+        constants that `value` or `potential` adds and takes away again."""
+        # ln(1 + x), for one, is off by a rounding of 1, however small x is.
+        constants = 1 + self.value(jnp.zeros_like(dual))
+        if not self.has_dual:
+            return constants
         shrink = gamma(row_roundings(dual.shape[-1]), dual.dtype)
         potential = self.potential(dual)
-        return abs(potential) + abs(potential - self.potential((1 - shrink) * dual)) / shrink
+        change = abs(potential - self.potential((1 - shrink) * dual))
+        return constants + abs(potential) + change / shrink
 
     def value_error(self, violations: Array, error: Array) -> Array:
         """A bound on the distance from `value` to the exact loss of violations within `error`."""
@@ -184,7 +196,8 @@ class Loss(Part):
         raised = jnp.where(violations == -jnp.inf, -jnp.inf, violations + error[..., None])
         highest = self.value(raised)
         # The difference below has the errors of two values, and `value` has its own.
-        rounding = gamma(6 * violations.shape[-1] + 100, violations.dtype) * highest
+        size = highest + self.potential_size(jnp.zeros_like(violations))
+        rounding = gamma(6 * violations.shape[-1] + 100, violations.dtype) * size
         return highest - self.value(violations) + rounding
 
     def looks_convex(self, violations: Array, dual: Array) -> Array:
@@ -273,10 +286,10 @@ class Loss(Part):
     @property
     def has_dual(self) -> bool:
         """Whether it has `potential`, `project` and `prox`."""
-        return self.provides(*_DUAL_METHODS)
+        return self.provides(*DUAL_METHODS)
 
     def _lacks_dual(self) -> NoReturn:
-        missing = ", ".join(name for name in _DUAL_METHODS if not self.provides(name))
+        missing = ", ".join(name for name in DUAL_METHODS if not self.provides(name))
         raise ValueError(
             f"{type(self).__name__} has no dual objective, since it lacks {missing}. A smooth loss "
             "is certified by its gradient: solve it with Newton() or Primal(optimizer)"

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxmc import _inputs
 from jaxmc._numerics.rounding import lp_norm, power
+from jaxmc._part import Part
 from jaxmc.losses._base import Curvature
 from jaxmc.losses._hinge import Homogeneous
 from jaxmc.losses._roots import find_root, last_step
@@ -86,7 +87,7 @@ class LqHinge(Homogeneous):
         order = _inputs.as_scalar(self.order, "the loss's order", dtype)
         rule = "above 1 (SumHinge is order 1, and MaxHinge the limit of large orders)"
         _inputs.require(order > 1, "the loss's order", rule, self.order)
-        return type(self)(jnp.asarray(order))
+        return Part.validated(dataclasses.replace(self, order=order), dtype)
 
 
 def _solve_entries(logs: Array, level: Array, exponent: Array) -> tuple[Array, Array]:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxmc._inputs import as_scalar
 from jaxmc._numerics.elementary import accurate_log1p
 from jaxmc._numerics.rounding import gamma, underflow
+from jaxmc._part import Part
 from jaxmc.losses._base import Curvature, negative_entropy
 from jaxmc.losses._simplex import OnSimplex, lower_to_one
 
@@ -81,7 +82,9 @@ class MaxEnt(OnSimplex):
         return 0
 
     def looks_convex(self, violations: Array, dual: Array) -> Array:
-        """It is known to be."""
+        """It is known to be, but a subclass is not."""
+        if type(self) is not MaxEnt:
+            return super().looks_convex(violations, dual)
         return jnp.ones(dual.shape[:-1], bool)
 
     def potential(self, dual: Array) -> Array:
@@ -106,7 +109,7 @@ class MaxEnt(OnSimplex):
     def validated(self, dtype: DTypeLike) -> Self:
         scale = as_scalar(self.scale, "the loss's scale", dtype)
         margin = as_scalar(self.margin, "the loss's margin", dtype, positive=False)
-        return type(self)(jnp.asarray(scale), jnp.asarray(margin))
+        return Part.validated(dataclasses.replace(self, scale=scale, margin=margin), dtype)
 
 
 def _wright_omega(x: Array) -> Array:

@@ -50,7 +50,7 @@ def probabilities(model: Model, x: Any, mask: Any = None) -> Array:
     """(n, T, c): each token's marginal probabilities, and 0 at the padding."""
     layout, potentials = _potentials(model, x, mask)
     loss = model.loss
-    if not isinstance(loss, MaxEnt):
+    if type(loss) is not MaxEnt:
         raise ValueError(
             f"The scores of a {loss.name} model do not determine probabilities of labellings. "
             "Fit MaxEnt, or use predict()."

@@ -106,7 +106,7 @@ def is_cost_sensitive(problem: FlatProblem) -> bool:
     if problem.cost is None:
         return False
     loss = problem.loss
-    if isinstance(loss, MaxEnt) and not is_traced(loss.margin) and np.asarray(loss.margin) == 0:
+    if type(loss) is MaxEnt and not is_traced(loss.margin) and np.asarray(loss.margin) == 0:
         return False
     if is_traced((problem.cost, problem.labels, problem.mask)):
         return True
@@ -222,7 +222,7 @@ def probabilities(model: Model, x: Any, mask: Any = None) -> jax.Array:
         ValueError: for another loss, or for costs other than 1 with a margin other than 0.
     """
     loss = model.loss
-    if not isinstance(loss, MaxEnt):
+    if type(loss) is not MaxEnt:
         raise ValueError(
             f"The scores of a {loss.name} model do not determine class probabilities. "
             "Fit MaxEnt, or use scores()."

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jaxmc import _inputs, _names
 from jaxmc._dispatch import generic
 from jaxmc._numerics import devices
+from jaxmc._part import validated
 from jaxmc.features._base import Features
 from jaxmc.features._candidates import Candidates, as_lists, padded_costs
 from jaxmc.features._dense import Dense
@@ -130,7 +131,7 @@ def make_problem(
         cost = jnp.asarray(_inputs.non_negative(tables["class_cost"], "class_cost", dtype))[labels]
 
     weights = _inputs.non_negative(weights, "weights", dtype)
-    lam, loss = _regularization(lam, C, num_rows, dtype), loss.validated(dtype)
+    lam, loss = _regularization(lam, C, num_rows, dtype), validated(loss, dtype)
     regularizer = regularizer.validated(dtype)
     if kernel is not None and not regularizer.blockwise:
         raise ValueError(

@@ -295,9 +295,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def _has_probabilities(self) -> bool:
         loss = MaxEnt() if isinstance(self.loss, str) and self.loss == MaxEnt.name else self.loss
         if hasattr(self, "model_"):
-            valid = isinstance(self.model_.loss, MaxEnt) and not self.model_.cost_sensitive
+            valid = type(self.model_.loss) is MaxEnt and not self.model_.cost_sensitive
         else:
-            valid = isinstance(loss, MaxEnt) and (self.class_cost is None or not loss.margin)
+            valid = type(loss) is MaxEnt and (self.class_cost is None or not loss.margin)
         if not valid:
             raise AttributeError('probabilities need loss="max_ent", and no margin beside costs')
         return True

@@ -41,12 +41,12 @@ def padded_problem(
 ) -> FlatProblem:
     """`make_problem` for dense or CSR rows, followed by rows of weight zero."""
     (num_rows, width), classes, base = x.shape, num_classes, kernel
-    while isinstance(base, kernels.WithIntercept):
+    while type(base) is kernels.WithIntercept:
         base = base.kernel
     if scipy.sparse.issparse(x) and num_rows * width * classes <= _FREE_WORK:
         x = x.toarray()
     # A user's kernel may depend on the number of columns.
-    if kernel is None or isinstance(base, kernels.Linear | kernels.RBF | kernels.Polynomial):
+    if kernel is None or type(base) in (kernels.Linear, kernels.RBF, kernels.Polynomial):
         least = min(_power_below(_FREE_PARAMETERS / classes), 32)
         # Each fold has its own vocabulary, but the same dense columns.
         width = bucket(width, least) if scipy.sparse.issparse(x) else max(width, least)

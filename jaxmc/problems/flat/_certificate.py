@@ -127,6 +127,8 @@ def _certify(
     if near_floor is not None:
         near = terms.gap <= 1000 * terms.allowance
         terms = when(near, lambda _: near_floor(problem, violations, error), terms)
+    if problem.passed is not None:
+        terms = terms._replace(convex=terms.convex & problem.passed)
     losses = problem.row_loss.value(violations)
     if problem.block_normed:
         return _by_residual(problem, params, scores, terms, losses)

@@ -12,10 +12,13 @@ from types import ModuleType
 from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxmc._numerics.pytree import HOST_ONLY, register_variant
 from jaxmc._numerics.rounding import gamma, root, row_roundings, underflow
+from jaxmc._part import is_own
+from jaxmc.checks._loss import check_loss, reads_costs
 from jaxmc.features._base import Features
 from jaxmc.features._joint import Joint
 from jaxmc.losses._base import Loss, among_rivals, is_label, less_mean, relative_scores
@@ -45,6 +48,25 @@ class FlatProblem(Problem):
     """The columns of the data frame that x was, for `make_model`."""
     class_labels: tuple[Any, ...] | None = dataclasses.field(default=None, metadata=HOST_ONLY)
     """The user's label of each class, where y held other labels than the classes' indices."""
+    """The user's label of each class, where `select` has numbered them."""
+    passed: Array | None = dataclasses.field(default=None, kw_only=True)
+    """Whether a user's loss with traced numbers passed its check. Nothing is proved if not."""
+    # `dataclasses.replace` passes on every attribute, and so through this one the original.
+    original: dataclasses.InitVar[Any] = dataclasses.field(
+        default=property(lambda self: self), kw_only=True
+    )
+
+    def __post_init__(self, original: Any) -> None:
+        """Checks a user's loss, whether it came from `make_problem` or was swapped in."""
+        if isinstance(original, FlatProblem) and self.loss is original.loss:
+            # With new labels, the costs are some rows of the old ones.
+            recosted = self.cost is not original.cost and self.labels is original.labels
+            if not (recosted and isinstance(self.loss, Loss) and reads_costs(self.loss)):
+                return
+        # A problem of other things than arrays is a tree of axes for `jax.vmap`, or the like.
+        if isinstance(self.loss, Loss) and isinstance(self.weights, Array | np.ndarray):
+            arguments = self.loss, self.num_classes, self.dtype, self.cost
+            object.__setattr__(self, "passed", None if is_own(self.loss) else check_loss(*arguments))
 
     @property
     def row_loss(self) -> Loss:
