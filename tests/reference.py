@@ -151,6 +151,8 @@ class Case:
                 return np.logaddexp(0, v.max(1) - 1)
             case "lee_lin_wahba":
                 return (self.costs * v.clip(0)).sum(1)
+            case "top_k":
+                return np.sort(v.clip(0))[:, -self.loss.k :].mean(1)
             case "composite":
                 return (v.clip(0) ** 2).sum(1)
         return np.logaddexp.reduce(self.loss.scale * v, 1, initial=0) / self.loss.scale
@@ -272,6 +274,8 @@ def _cvxpy_losses(cp, case, scores):
             return each_row(lambda row: cp.logistic(cp.max(row) - 1))
         case "lee_lin_wahba":
             return cp.sum(cp.multiply(case.costs, hinges), axis=1)
+        case "top_k":
+            return cp.hstack([cp.sum_largest(row, case.loss.k) for row in hinges]) / case.loss.k
         case "composite":
             return cp.sum(cp.square(hinges), axis=1)
     scale = case.loss.scale

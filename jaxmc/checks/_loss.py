@@ -23,16 +23,13 @@ def reads_costs(loss: Loss) -> bool:
 def check_loss(loss: Loss, num_classes: int, dtype: np.dtype, cost: Any) -> Array | None:
     """As `run`. `cost` is None, or has a row for each example."""
     require_whole(loss, Loss)
-    if cost is not None and reads_costs(loss):
-        cost, rows = (
-            cost if is_traced(cost) else np.asarray(cost),
-            _loss_inputs.count_rows(num_classes),
-        )
-        # In order of size, so that the extremes are among them.
-        cost = cost[cost.max(1).argsort()[np.linspace(0, len(cost) - 1, rows).astype(int)]]
-    else:
-        cost = None
-    return run(_trials, loss, _loss_inputs.draw(num_classes, dtype, not loss.centered), cost)
+    inputs = _loss_inputs.draw(num_classes, dtype, not loss.centered)
+    if cost is None or not reads_costs(loss):
+        return run(_trials, loss, inputs, None)
+    if is_traced(cost) and not is_traced([loss]):
+        # This much can still raise.
+        run(_trials, loss, inputs, None)
+    return run(_trials, loss, inputs, _loss_inputs.sample_costs(cost, len(inputs.steps)))
 
 
 @jax.jit
@@ -95,8 +92,8 @@ def _require_shapes(loss: Loss, violations: Array, leading: bool) -> None:
         for name, like, arguments in calls:
             traced(loss, name, like, lambda: jax.eval_shape(getattr(loss, name), *arguments))  # noqa: B023
     if loss.provides("curvature"):
-        zeros, one = jnp.zeros_like(violations), jnp.ones((), violations.dtype)
-        curvature = traced(loss, "curvature", None, lambda: loss.curvature(zeros, zeros, one))
+        zeros, step = jnp.zeros_like(violations), jnp.ones((), violations.dtype)
+        curvature = traced(loss, "curvature", None, lambda: loss.curvature(zeros, zeros, step))
         if not isinstance(curvature, Curvature):
             raise fail(loss, "curvature", "must return a jaxmc.losses.Curvature")
         traced(loss, "curvature", (zeros, zeros), lambda: curvature[:2])

@@ -2,8 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
+from jaxmc._inputs import is_traced
 from jaxmc._numerics.rounding import is_double
 
 
@@ -22,14 +24,10 @@ class Inputs(NamedTuple):
     """Whether the row is moderate, and unlikely to lie on a kink."""
 
 
-def count_rows(num_classes: int) -> int:
-    """Fewer for many classes, so that the check stays quick."""
-    return int(np.clip(2**14 // num_classes, 64, 512))
-
-
 def draw(num_classes: int, dtype: np.dtype, masked: bool) -> Inputs:
     """The same inputs on every call."""
-    rng, rows = np.random.default_rng(0), count_rows(num_classes)
+    # Fewer rows for many classes, so that the check stays quick.
+    rng, rows = np.random.default_rng(0), int(np.clip(2**14 // num_classes, 64, 512))
     shape, column, digits = (rows, num_classes), (rows, 1), 6 if is_double(dtype) else 4
     index = np.arange(rows)[:, None]
     moderate, tied = index % 2 == 0, index % 8 < 2
@@ -57,3 +55,12 @@ def draw(num_classes: int, dtype: np.dtype, masked: bool) -> Inputs:
     )
     violations, points, steps, moves = (array.astype(dtype) for array in numbers)
     return Inputs(violations, points, steps, moves, moderate[:, 0], (moderate & ~tied)[:, 0])
+
+
+def sample_costs(cost: Any, count: int) -> Any:
+    """Rows of a problem's costs. Those with the least and the greatest get an eighth each."""
+    xp = jnp if is_traced(cost) else np
+    cost, share = xp.asarray(cost), count // 8
+    extremes = xp.stack([cost.min(1).argmin(), cost.max(1).argmax()]).repeat(share)
+    spaced = np.linspace(0, len(cost) - 1, count - 2 * share).astype(int)
+    return cost[xp.concatenate([spaced, extremes])]

@@ -48,7 +48,6 @@ class FlatProblem(Problem):
     """The columns of the data frame that x was, for `make_model`."""
     class_labels: tuple[Any, ...] | None = dataclasses.field(default=None, metadata=HOST_ONLY)
     """The user's label of each class, where y held other labels than the classes' indices."""
-    """The user's label of each class, where `select` has numbered them."""
     passed: Array | None = dataclasses.field(default=None, kw_only=True)
     """Whether a user's loss with traced numbers passed its check. Nothing is proved if not."""
     # `dataclasses.replace` passes on every attribute, and so through this one the original.
@@ -66,7 +65,9 @@ class FlatProblem(Problem):
         # A problem of other things than arrays is a tree of axes for `jax.vmap`, or the like.
         if isinstance(self.loss, Loss) and isinstance(self.weights, Array | np.ndarray):
             arguments = self.loss, self.num_classes, self.dtype, self.cost
-            object.__setattr__(self, "passed", None if is_own(self.loss) else check_loss(*arguments))
+            object.__setattr__(
+                self, "passed", None if is_own(self.loss) else check_loss(*arguments)
+            )
 
     @property
     def row_loss(self) -> Loss:
