@@ -63,12 +63,15 @@ class Case:
     norm_order: float = 2.0
     kernel: object = None
     sparse: bool = False
+    l1_ratio: float | None = None
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
 
     def problem(self, dtype=np.float64, **options):
-        x = self.x.astype(dtype)
+        x, penalty = self.x.astype(dtype), {"norm_order": self.norm_order}
+        if self.l1_ratio is not None:
+            penalty = {"regularizer": jaxmc.regularizers.ElasticNet(self.l1_ratio)}
         return jaxmc.make_problem(
             scipy.sparse.csr_array(x) if self.sparse else x,
             self.y,
@@ -78,9 +81,8 @@ class Case:
             mask=self.mask,
             cost=self.cost,
             num_classes=self.num_classes,
-            norm_order=self.norm_order,
             kernel=self.kernel,
-            **options,
+            **(options if "regularizer" in options else penalty | options),
         )
 
     @property
@@ -166,6 +168,8 @@ class Case:
     def extended_primal(self, params):
         params = np.asarray(params, np.longdouble)
         penalty = _squared_norm(params, self.norm_order)
+        if self.l1_ratio:
+            penalty += self.l1_ratio * (2 * abs(params).sum() - penalty)
         return np.mean(self.weights * self.losses(self.phi @ params)) + self.lam / 2 * penalty
 
     def dual_params(self, dual):
@@ -189,6 +193,9 @@ class Case:
         terms = (dual * self.margins).sum(1) - self.potentials(dual)
         order = np.inf if self.norm_order == 1 else self.norm_order / (self.norm_order - 1)
         penalty = _squared_norm(self.dual_params(dual), order)
+        if self.l1_ratio:
+            excess = ((abs(self.dual_params(dual)) - self.l1_ratio).clip(0) ** 2).sum()
+            penalty = excess and (excess / (1 - self.l1_ratio) if self.l1_ratio < 1 else np.inf)
         return np.mean(self.weights * terms) - self.lam / 2 * penalty
 
     def predictions(self, scores):
@@ -294,6 +301,8 @@ def cvxpy_solver(case):
         lengths = cp.Variable(c, nonneg=True)
         constraints.append(cp.norm(params, axis=0) <= lengths)
         penalty = cp.square(cp.pnorm(lengths, case.norm_order))
+    if case.l1_ratio:
+        penalty = (1 - case.l1_ratio) * penalty + 2 * case.l1_ratio * cp.sum(cp.abs(params))
     risk = weights @ _cvxpy_losses(cp, case, case.phi @ params)
     program = cp.Problem(cp.Minimize(penalty / 2 + case.C * risk), constraints)
 
@@ -391,7 +400,7 @@ def least_squares(case, params):
 
 def exact_solver(case):
     """A function from weights to parameters that are right to `ACCURACY`."""
-    if case.loss.name == "max_ent" and case.norm_order > 1:
+    if case.loss.name == "max_ent" and case.norm_order > 1 and not case.l1_ratio:
         # With exponential cones, cvxpy's parameters can be off by more than 1e-5.
         full = newton(case, None if case.norm_order == 2 else cvxpy_solver(case)(case.weights))
         return lambda weights: newton(case.but(weights=weights), full)

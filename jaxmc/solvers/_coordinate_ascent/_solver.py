@@ -71,8 +71,8 @@ class CoordinateAscent(FlatSolver):
         super().require(problem)
         if not self.takes(problem):
             raise ValueError(
-                "CoordinateAscent needs MaxHinge, SumHinge or MaxEnt, no kernel, and the block "
-                "norm or an entrywise regularizer: use Newton()"
+                "CoordinateAscent needs MaxHinge, SumHinge or MaxEnt, and no kernel, with the "
+                "block norm or an entrywise regularizer: use Newton()"
             )
         if not problem.block_normed:
             problem.require_strong_convexity("CoordinateAscent", "use {}, or Newton()")
