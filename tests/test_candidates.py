@@ -60,7 +60,7 @@ class Lists(Case):
 
         def solve(values):
             weights.value = values
-            tight = 1e-13 if self.loss._piecewise_linear else 1e-9
+            tight = 1e-13 if self.loss.name in ("sum_hinge", "max_hinge") else 1e-9
             program.solve(cp.CLARABEL, tol_gap_abs=tight, tol_gap_rel=tight, tol_feas=tight)
             return params.value
 
