@@ -1,4 +1,4 @@
-"""Weighted error rates on the host, with the ends that uncertain rows leave open."""
+"""Margins and weighted error rates on the host, with the ends that uncertain rows leave open."""
 
 import math
 from typing import Any
@@ -22,3 +22,10 @@ def error_rate(
     cases = wrong, np.where(certain, wrong, 0), np.where(certain, wrong, most)
     rate, low, high = (mean(case, weights) / mean(most, weights) for case in cases)
     return rate, (low, high)
+
+
+def margins(scores: np.ndarray, labels: Any) -> np.ndarray:
+    """Of (..., n, c) scores, each row's at its label less the best other; inf without another."""
+    own = np.asarray(labels)[:, None] == np.arange(scores.shape[-1])
+    with np.errstate(invalid="ignore", over="ignore"):
+        return scores[..., own] - np.where(own, -np.inf, scores).max(-1)

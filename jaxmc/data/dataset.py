@@ -85,6 +85,12 @@ class Dataset:
         column = self.columns[role]
         return column != np.repeat(column[self.offsets[:-1]], self.lengths)
 
+    def lines_of(self, examples: np.ndarray) -> np.ndarray:
+        """The lines of the examples at these indices, in their order."""
+        lengths = self.lengths[examples]
+        shifts = self.offsets[examples] - (np.cumsum(lengths) - lengths)
+        return np.repeat(shifts, lengths) + np.arange(lengths.sum())
+
     def take(self, lines: np.ndarray) -> Self:
         """The lines at these indices, which remember their positions in the file."""
         columns = self.columns | {"row": self.positions("row"), "line": self.positions("line")}

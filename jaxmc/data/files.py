@@ -113,11 +113,12 @@ def require_keys(source: str, form: Format, options: ReadOptions) -> None:
 
 def unused_keys(options: ReadOptions, forms: Collection[Format]) -> dict[str, str]:
     """The keys that are set and that no file of these formats uses, with the formats that would."""
-    return {
-        key: " or ".join(users)
-        for key, users in _OF_FILES.items()
-        if getattr(options, key) is not None and set(users).isdisjoint(forms)
-    }
+    unused = {}
+    for key, value in vars(options).items():
+        takers = _OF_FILES.get(key) or [form for form in forms if key in _KEYS.get(form, [key])]
+        if value is not None and hasattr(ReadOptions, key) and set(takers).isdisjoint(forms):
+            unused[key] = " or ".join(_OF_FILES.get(key, ["a table"]))
+    return unused
 
 
 def conform(source: str, data: Dataset, options: ReadOptions, expected: Expected) -> Dataset:

@@ -13,6 +13,34 @@ from jaxmc.models._model import Scaling
 Method = Literal["none", "standard", "max_abs", "unit_norm"]
 
 
+@dataclasses.dataclass(frozen=True)
+class Preprocessing:
+    """What is to be fitted to training rows. The `kernel` may be None, or have gamma "scale"."""
+
+    method: Method
+    intercept: bool
+    kernel: Any
+
+    @property
+    def adaptive(self) -> bool:
+        """Whether the features depend on which rows are trained on."""
+        return self.method in ("standard", "max_abs") or wants_gamma(self.kernel)
+
+    @property
+    def changes_rows(self) -> bool:
+        return self.method != "none" or (self.intercept and self.kernel is None)
+
+    def scaling_for(self, x: Any, weights: np.ndarray | None = None) -> Scaling:
+        """A kernel's intercept is K + 1, as a constant column would not change an RBF at all."""
+        return fit_scaling(x, self.method, self.intercept and self.kernel is None, weights)
+
+    def kernel_for(self, scaled: Any, weights: np.ndarray | None = None) -> Any:
+        """The kernel of the scaled rows, with its intercept."""
+        kernel = fit_gamma(self.kernel, scaled, weights)
+        is_complete = not self.intercept or kernel is None or isinstance(kernel, WithIntercept)
+        return kernel if is_complete else WithIntercept(kernel)
+
+
 def fit_scaling(
     x: Any, method: Method, intercept: bool, weights: np.ndarray | None = None
 ) -> Scaling:
@@ -42,11 +70,13 @@ def fit_scaling(
     return Scaling(shift, divisor, unit_norm=method == "unit_norm", intercept=intercept)
 
 
+def without_intercept(kernel: Any) -> Any:
+    return without_intercept(kernel.kernel) if isinstance(kernel, WithIntercept) else kernel
+
+
 def wants_gamma(kernel: Any) -> bool:
     """Whether the kernel's gamma is "scale"."""
-    if isinstance(kernel, WithIntercept):
-        return wants_gamma(kernel.kernel)
-    gamma = getattr(kernel, "gamma", None)
+    gamma = getattr(without_intercept(kernel), "gamma", None)
     return isinstance(gamma, str) and gamma == "scale"
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import jax
 
-from jaxmc.launch import experiments, sweep
+from jaxmc.data.dataset import WARNING
+from jaxmc.launch import experiments
 from jaxmc.launch.config import unused
 from jaxmc.launch.config.digests import plan_digest
 from jaxmc.launch.config.plan import Plan, load
@@ -65,7 +66,12 @@ def _prepare(plan: Plan, folder: Path | None, overwrite: bool) -> tuple[Task, wo
         return fingerprint
 
     checked(None, [])  # Most conflicts show before any data are read or moved to the device.
-    task = sweep.prepare(plan) if plan.axes else experiments.prepare(plan.config)
+    if plan.axes:
+        from jaxmc.launch import sweep  # It imports pandas, which would slow every other run.
+
+        task = sweep.prepare(plan)
+    else:
+        task = experiments.prepare(plan.config)
     return task, checked(task.data_digest, task.files)
 
 
@@ -112,10 +118,10 @@ def _finish(plan: Plan, task: Task, site: Site, store: Store | None) -> int:
 
 def _announce(plan: Plan, task: Task, resumed: Path | None) -> None:
     """What the user should hear before the work begins."""
-    first = next(iter(task.datasets.values()))
-    lines = reading.notes(task.datasets) + [f"warning: {x}" for x in unused.warnings(plan, first)]
+    lines = reading.notes(task.datasets)
+    lines += [WARNING + warning for warning in unused.warnings(plan, task.datasets)]
     for line in lines + [f"continuing the run in {resumed}"] * bool(resumed):
-        print(f"{line}." if line.startswith("warning: ") else f"note: {line}.", file=sys.stderr)
+        print(f"{line}." if line.startswith(WARNING) else f"note: {line}.", file=sys.stderr)
 
 
 @contextlib.contextmanager

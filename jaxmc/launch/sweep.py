@@ -102,7 +102,7 @@ def _run_point(config: Config, digests: dict[str, str], site: Site) -> Parts:
         return outputs.render(dataclasses.replace(report, plots={}), config.to_toml(), header, "")
 
     try:
-        with jax.enable_x64(config.dtype == "float64"), progress.silenced():
+        with jax.enable_x64(config.dtype == "float64"):
             task = _on_one_device(config)
             for key, source in config.paths().items():
                 if _digest(key, source) != digests[source]:

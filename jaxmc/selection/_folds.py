@@ -47,7 +47,7 @@ def cross_validate(
 ) -> Iterator[Trial]:
     """The trial of each point, in which each row is judged by the fit without its fold."""
     count, shape = folds.max() + 1, (len(path), len(folds))
-    lanes = 1 if training.adaptive else _count_lanes(problem, count)
+    lanes = 1 if training.preprocessing.adaptive else _count_lanes(problem, count)
     pooled = Verdict(np.zeros(shape, int), np.zeros(shape), np.zeros(shape))
     shortfalls: list[str | None] = [None] * len(path)
     fits: list[dict[int, dict[str, Any]]] = [{} for _ in path]
@@ -56,7 +56,7 @@ def cross_validate(
         batch = np.minimum(first + np.arange(lanes), count - 1)
         held = folds == (batch[:, None] if lanes > 1 else first)
         weights = np.where(held, 0, training.weights)
-        if training.adaptive:
+        if training.preprocessing.adaptive:
             part = training.prepare(weights).problem
         else:
             part = training.weighted(problem, weights)

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse
 
 from jaxmc import _inputs, _names, kernels
-from jaxmc.data.scaling import Method, fit_gamma, fit_scaling, wants_gamma
+from jaxmc.data.scaling import Method, Preprocessing, without_intercept
 from jaxmc.features._candidates import Candidates, as_lists
 from jaxmc.models._model import Scaling
 from jaxmc.problems import FlatProblem
@@ -62,14 +62,7 @@ def as_rows(x: Any, name: str, names: _names.Names | None = None) -> Rows:
 
 def is_precomputed(kernel: Any) -> bool:
     """Whether the rows are a Gram matrix."""
-    if isinstance(kernel, kernels.WithIntercept):
-        return is_precomputed(kernel.kernel)
-    return isinstance(kernel, kernels.Precomputed)
-
-
-def with_intercept(kernel: Any) -> kernels.WithIntercept:
-    """K + 1, unless the kernel has its intercept already."""
-    return kernel if isinstance(kernel, kernels.WithIntercept) else kernels.WithIntercept(kernel)
+    return isinstance(without_intercept(kernel), kernels.Precomputed)
 
 
 class Prepared(NamedTuple):
@@ -116,23 +109,18 @@ class Training:
             options["num_classes"] = len(self.labels)
         self.options = options
         self._y, self._class_weight = np.asarray(as_classes(y, self.labels)), class_weight
-        self._scaling = scaling
-        self._column = bool(intercept) and kernel is None
-        self._kernel = with_intercept(kernel) if intercept and kernel is not None else kernel
-
-    @property
-    def adaptive(self) -> bool:
-        """Whether the features depend on which rows are trained on."""
-        return self._scaling in ("standard", "max_abs") or wants_gamma(self._kernel)
+        self.preprocessing = Preprocessing(scaling, bool(intercept), kernel)
 
     def prepare(self, weights: np.ndarray) -> Prepared:
         """Fits whatever depends on the data to the rows with these weights."""
         rows, scaling = self.rows, None
-        if self._scaling != "none" or self._column:
+        if self.preprocessing.changes_rows:
             each = weights if rows.places is None else (weights[:, None] * rows.places).ravel()
-            scaling = fit_scaling(rows.matrix, self._scaling, self._column, each)
+            scaling = self.preprocessing.scaling_for(rows.matrix, each)
         x = rows.scaled(scaling, _inputs.precision(rows.matrix.dtype))
-        kernel = fit_gamma(self._kernel, x, weights) if rows.places is None else self._kernel
+        kernel = self.preprocessing.kernel
+        if rows.places is None:
+            kernel = self.preprocessing.kernel_for(x, weights)
         problem = make_problem(x, self._y, C=1.0, kernel=kernel, **self.options)
         # So a class without rows is warned of once, and not for each fold.
         self.options["num_classes"] = problem.num_classes

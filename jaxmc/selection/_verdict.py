@@ -1,11 +1,11 @@
 """What is known about the held-out rows at one point, and the error rates that follow."""
 
-import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxmc._rates import error_rate, margins
 from jaxmc.loo import LeaveOneOut
 from jaxmc.selection._weights import balanced
 from jaxmc.solvers import Solution
@@ -28,12 +28,9 @@ class Verdict(NamedTuple):
 
 def judge(scores: np.ndarray, score_error: np.ndarray, labels: Any, mask: Any) -> Verdict:
     """The verdict of (..., m, c) scores."""
-    own = np.asarray(labels)[:, None] == np.arange(scores.shape[-1])
     if mask is not None:
         scores = np.where(np.asarray(mask), scores, -np.inf)
-    with np.errstate(invalid="ignore", over="ignore"):
-        margin = scores[..., own] - np.where(own, -np.inf, scores).max(-1)
-    return Verdict(scores.argmax(-1), margin, score_error)
+    return Verdict(scores.argmax(-1), margins(scores, labels), score_error)
 
 
 class Trial(NamedTuple):
@@ -59,12 +56,9 @@ class HeldOut(NamedTuple):
 def error_rates(verdict: Verdict, held: HeldOut, has_classes: bool) -> dict[str, float]:
     """Each metric, and its range with every undecided row counted both ways."""
     wrong = (verdict.prediction != held.labels) | np.isnan(verdict.margin)
-    counted = {"": wrong, "_low": wrong & verdict.decided, "_high": wrong | ~verdict.decided}
     metrics = {"error": held.weights, "balanced_error": balanced(held.labels, held.weights)}
-    # Exact sums do not depend on the order of the rows, so equal errors tie.
-    rates = {
-        metric + end: math.fsum(weights[rows]) / math.fsum(weights)
-        for metric, weights in metrics.items()
-        for end, rows in counted.items()
-    }
+    rates: dict[str, float] = {}
+    for metric, weights in metrics.items():
+        rate, (low, high) = error_rate(wrong, verdict.decided, weights)
+        rates |= {metric: rate, f"{metric}_low": low, f"{metric}_high": high}
     return {k: np.nan if "balanced" in k and not has_classes else v for k, v in rates.items()}

@@ -15,7 +15,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxmc import _inputs, _names, kernels, solvers
-from jaxmc.data.scaling import fit_gamma, fit_scaling
+from jaxmc.data.scaling import Preprocessing, fit_scaling
 from jaxmc.features._gram import Gram
 from jaxmc.loo import LeaveOneOut, leave_one_out
 from jaxmc.loo._refit import require_convexity, require_uniqueness
@@ -26,7 +26,7 @@ from jaxmc.problems import FlatProblem
 from jaxmc.problems._make_problem import make_problem
 from jaxmc.selection._leave_one_out import UNDECIDED
 from jaxmc.selection._path import shortfall
-from jaxmc.selection._training import is_precomputed, with_intercept
+from jaxmc.selection._training import is_precomputed
 from jaxmc.selection._weights import by_index, checked_weights, with_class_weight
 from jaxmc.sklearn import _padding, _parameters
 from jaxmc.solvers._solve import solve
@@ -196,11 +196,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
         kernel = _parameters.make_kernel(self.kernel, self.gamma, self.degree, self.coef0)
         if is_precomputed(kernel) and X.shape[0] != X.shape[1]:
             raise ValueError(f"a precomputed kernel needs a square X, but it has shape {X.shape}")
-        kernel = fit_gamma(kernel, X, weights)
-        if self.fit_intercept and kernel is None:
-            X = fit_scaling(X, "none", intercept=True)(X)
-        elif self.fit_intercept:
-            kernel = with_intercept(kernel)
+        steps = Preprocessing("none", bool(self.fit_intercept), kernel)
+        X = steps.scaling_for(X)(X) if steps.changes_rows else X
+        kernel = steps.kernel_for(X, weights)
         # An optax optimiser may move a kernel's coefficients on padded rows, which are dropped.
         exact = kernel is not None and isinstance(self.solver, solvers.Primal)
         make = make_problem if exact else _padding.padded_problem

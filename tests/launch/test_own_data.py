@@ -189,4 +189,4 @@ def test_a_libsvm_test_file_from_0_is_not_shifted(launch):
     assert "set data.index_base" in launch(flags, status=2).err
     printed = launch(f"{flags} --config.data.index_base=0 --config.data.sheet=2")
     assert results()["test_error"] == results()["train_error"]
-    assert "warning: data.train: data.sheet is not used" in printed.err
+    assert "warning: data.sheet is not used" in printed.err

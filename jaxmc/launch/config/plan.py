@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +18,7 @@ from jaxmc.launch.config.keys import Settings, with_paths, without
 from jaxmc.launch.config.tables import TABLES, Config
 
 _MAX_POINTS = 100_000
+_VIEWS, _SWEEP = r"(summary|figure)(\.|$)", r"sweep\."
 _OF_OTHERS = "the chosen loss, kernel or solver has no such parameter"
 
 # What each value of each axis sets. A case also has its "name".
@@ -70,9 +72,9 @@ def load(name: str, overrides: Mapping[str, str]) -> Plan:
     """
     path, file = read(name)
     flags: Settings = {key: schema.FlagValue(text) for key, text in overrides.items()}
-    shown = _take(file, *views.TABLES) | _take(flags, *views.TABLES)
+    shown = _take(file, _VIEWS) | _take(flags, _VIEWS)
     swept, added = (
-        keys.dotted({key.removeprefix("sweep."): axis for key, axis in _take(x, "sweep").items()})
+        keys.dotted({key.removeprefix("sweep."): axis for key, axis in _take(x, _SWEEP).items()})
         for x in (file, flags)
     )
     if both := keys.with_rivals(flags) & added.keys():
@@ -121,10 +123,9 @@ def _locate(name: str) -> Path:
     return shipped[name]
 
 
-def _take(settings: Settings, *tables: str) -> Settings:
-    """Removes and returns those of these tables."""
-    prefixes = tuple(f"{table}." for table in tables)
-    return {key: settings.pop(key) for key in list(settings) if key.startswith(prefixes)}
+def _take(settings: Settings, pattern: str) -> Settings:
+    """Removes and returns those whose keys match."""
+    return {key: settings.pop(key) for key in list(settings) if re.match(pattern, key)}
 
 
 def _axis(key: str, values: Any, folder: Path) -> list[Settings]:

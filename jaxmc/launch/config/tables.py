@@ -11,7 +11,7 @@ import jax
 import tomli_w
 from annotated_types import Ge, Interval
 
-from jaxmc import losses
+from jaxmc import losses, solvers
 from jaxmc.data import bundled, scaling, synthetic
 from jaxmc.data.options import ReadOptions
 from jaxmc.launch.config import composite, optimizers, schema
@@ -46,6 +46,14 @@ _KERNEL_KEYS = {
     "polynomial": {"degree": Key(Count, 3), "coef0": Key(NonNegative, 1.0)} | _GAMMA | _BUDGET,
     "precomputed": {},
 }
+SOLVERS: dict[str, type[solvers.Solver]] = {
+    "newton": solvers.Newton,
+    "coordinate_ascent": solvers.CoordinateAscent,
+    "dual_ascent": solvers.DualAscent,
+    "alternating": solvers.Alternating,
+    "decomposition": solvers.Decomposition,
+}
+_Method: Any = _one_of(["auto", *SOLVERS, "primal"])
 BUILT_IN = (*bundled.NAMES, synthetic.NAME)
 MODEL_CHOICES = {"loss": _LOSS_KEYS, "kernel": _KERNEL_KEYS}
 
@@ -146,15 +154,7 @@ class ModelConfig(Table):
 
 @dataclasses.dataclass(frozen=True)
 class SolverConfig(Table):
-    method: Literal[
-        "auto",
-        "newton",
-        "coordinate_ascent",
-        "dual_ascent",
-        "alternating",
-        "decomposition",
-        "primal",
-    ] = "auto"
+    method: _Method = "auto"
     tol: Positive | None = None
     max_steps: Count | None = None
     shard: bool | None = None
@@ -165,7 +165,7 @@ class SolverConfig(Table):
     def accepted(cls, values: Mapping[str, Any]) -> dict[str, Key]:
         keys = super().accepted(values)
         method = values.get("method", cls.method)
-        if schema.convert("solver.method", method, keys["method"].hint) != "primal":
+        if schema.convert("solver.method", method, _Method) != "primal":
             del keys["optimizer"]
             return keys
         if "optimizer" not in values:
@@ -308,6 +308,11 @@ class Config(Table):
         for key in ("num_classes", "num_rows", "test_rows", "validation_rows"):
             if f"data.{key}" in given and self.synthetic.probabilities:
                 raise ValueError(f"data.{key} cannot be used with synthetic.probabilities.")
+
+    @property
+    def leaves_out(self) -> bool:
+        """Whether `[loo]` applies."""
+        return self.experiment in ("leave_one_out", "audit")
 
     @property
     def selects_by_rows(self) -> bool:

@@ -52,9 +52,11 @@ def build(
         ValueError: naming the key and the cause.
     """
     settings = {key: _undotted(value) for key, value in settings.items()}
-    settings = keys.validated(settings, keys.accepted({}, TABLES))
-    if settings.get("summary.over") == Summary.over:  # A resolved config has it without the axis.
+    # A resolved config spells out the default, also where the sweep has no such axis.
+    over = settings.get("summary.over")
+    if over == Summary.over and not isinstance(over, schema.FlagValue):
         del settings["summary.over"]
+    settings = keys.validated(settings, keys.accepted({}, TABLES))
     dropped = set() if axes else set(settings)
     for key in ("summary.over", "summary.baseline", "figure.panels", "figure.x"):
         named = settings.get(key, ())

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 import jaxmc
-from jaxmc.launch.inputs.examples import best, margins
+from jaxmc._rates import margins
+from jaxmc.launch.inputs.examples import best
 from jaxmc.launch.inputs.job import Job
 from jaxmc.launch.reports.description import Fitted
 from jaxmc.loo._ball import exact_scores

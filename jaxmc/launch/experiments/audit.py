@@ -19,17 +19,19 @@ _SHOWN = 10
 
 def prepare(config: Config) -> Task:
     job = make_job(config)
-    return Task.of(job, run, *leave_one_out.files(job), "audit.csv", "audit.png")
+    files = *leave_one_out.files(job), "audit.csv", "audit.png"
+    return Task.of(job, functools.partial(run, job), *files)
 
 
 def run(job: Job, site: Site) -> Report:
     """Ranks the examples, so that the likeliest wrong labels come first."""
-    measured, train = held_out.measure(job, site), job.train
+    measured = held_out.measure(job, site)
     # The report of leave-one-out already names the rows that fell short.
     with warnings.catch_warnings(action="ignore", category=selection.SelectionWarning):
         audit = selection.audit(job.problem, measured.loo)
-    columns = {"rank": np.arange(1, len(audit.rows) + 1)} | train.identify(audit.rows)
-    columns["suggested"] = train.names(audit.suggested, audit.rows)
+    ranked = job.train.take(audit.rows)
+    columns = {"rank": np.arange(1, len(audit.rows) + 1)} | ranked.identify()
+    columns["suggested"] = ranked.names(audit.suggested)
     texts = {name: list(map(str, column[:_SHOWN])) for name, column in columns.items()}
     texts["margin"] = [f"{margin:.3g}" for margin in audit.margin[:_SHOWN]]
     for name in ("margin", "margin_error", "disputed", "certified"):

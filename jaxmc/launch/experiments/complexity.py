@@ -14,7 +14,6 @@ from jaxmc.launch.experiments.task import Task
 from jaxmc.launch.inputs.job import Job, make_job_of_rows
 from jaxmc.launch.reports import description
 from jaxmc.launch.reports.report import Report, numbers
-from jaxmc.launch.runtime.site import Site
 
 _FORMULAS = {
     "direct": _complexity.direct,
@@ -30,10 +29,10 @@ def prepare(config: Config) -> Task:
     job = make_job_of_rows(dataclasses.replace(config, model=model))
     if (np.asarray(job.problem.weights) != 1).any():
         raise ValueError("the Gaussian complexity is for rows without weights.")
-    return Task.of(job, run)
+    return Task.of(job, lambda _: run(job))
 
 
-def run(job: Job, site: Site) -> Report:
+def run(job: Job) -> Report:
     problem, table = job.problem, job.config.bounds
     params = np.zeros(problem.params_shape, problem.dtype)
     sample = _sample.read(problem, params, jax.random.key(job.config.seed), table.draws)

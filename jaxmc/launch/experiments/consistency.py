@@ -7,32 +7,33 @@ import jax
 import numpy as np
 import scipy.sparse
 
+from jaxmc._rates import margins, mean
 from jaxmc.launch.config import Config
 from jaxmc.launch.experiments import fit
 from jaxmc.launch.experiments.assessment import exact_reading
 from jaxmc.launch.experiments.task import Task
-from jaxmc.launch.inputs.examples import Examples, margins, rate
+from jaxmc.launch.inputs.examples import Examples
 from jaxmc.launch.inputs.job import Job, make_job_of_rows
 from jaxmc.launch.reports import description
 from jaxmc.launch.reports.report import Report, numbers
-from jaxmc.launch.runtime.site import Site
 
 
 def prepare(config: Config) -> Task:
-    return Task.of(make_job_of_rows(config), run)
+    job = make_job_of_rows(config)
+    return Task.of(job, lambda _: run(job))
 
 
-def run(job: Job, site: Site) -> Report:
+def run(job: Job) -> Report:
     """The gaps between scores, as means over the rows, and what the certificate proves of them."""
     solution, weights = fit.solve(job), job.train.weights
     ball = jax.device_get(exact_reading(job.problem, solution))
     bayes = _bayes_classes(job.train)
     lead = margins(ball.scores, bayes)
     values = {
-        "lead": rate(lead, weights),
-        "spread": rate(np.ptp(ball.scores, axis=1), weights),
+        "lead": mean(lead, weights),
+        "spread": mean(np.ptp(ball.scores, axis=1), weights),
         "score_error": float(ball.score_error.max()),
-        "proved_share": rate(lead > ball.score_error, weights),
+        "proved_share": mean(lead > ball.score_error, weights),
     }
     report = description.outline(job, solution)
     return report.extended(results={"consistency": values}, details=[numbers(values)])

@@ -13,15 +13,14 @@ import jax
 import numpy as np
 
 import jaxmc
+from jaxmc._rates import margins, mean
 from jaxmc.bounds._fit import Fit
 from jaxmc.launch.config import Config
 from jaxmc.launch.experiments import fit
 from jaxmc.launch.experiments.task import Task
-from jaxmc.launch.inputs.examples import margins, rate
 from jaxmc.launch.inputs.job import Job, make_job_of_rows
 from jaxmc.launch.reports import description, fits
 from jaxmc.launch.reports.report import Report, numbers
-from jaxmc.launch.runtime.site import Site
 
 _LOSSES = ("sum_hinge", "max_hinge", "lq_hinge", "max_ent")
 
@@ -33,10 +32,11 @@ def prepare(config: Config) -> Task:
         raise ValueError(f"Zhang's theorems need model.loss to be one of {', '.join(_LOSSES)}.")
     if model.norm_order != 2 or model.class_cost or model.class_weight:
         raise ValueError("Zhang's theorems take no model.norm_order, class_cost or class_weight.")
-    return Task.of(make_job_of_rows(config), run, fits.FILE)
+    job = make_job_of_rows(config)
+    return Task.of(job, lambda _: run(job), fits.FILE)
 
 
-def run(job: Job, site: Site) -> Report:
+def run(job: Job) -> Report:
     """One training set. The theorems are about the mean over seeds."""
     model, size = job.config.model, job.config.expected_risk.draws
     C = model.C or 1 / (float(model.lam or 0) * size)
@@ -67,8 +67,8 @@ def _risks(job: Job, scores: np.ndarray) -> dict[str, float]:
     if isinstance(loss, jaxmc.MaxEnt):
         losses = np.asarray(_losses(loss, scores, train.y))
     return {
-        "error": rate(scores.argmax(axis=1) != train.y, train.weights),
-        "risk": rate(losses, train.weights),
+        "error": mean(scores.argmax(axis=1) != train.y, train.weights),
+        "risk": mean(losses, train.weights),
     }
 
 

@@ -14,21 +14,20 @@ from jaxmc.launch.inputs.job import Job, make_job
 from jaxmc.launch.reports import description, plots
 from jaxmc.launch.reports.report import Report
 from jaxmc.launch.runtime import progress
-from jaxmc.launch.runtime.site import Site
 from jaxmc.solvers import Solution
 from jaxmc.solvers._sharded import solve_sharded
 
 
 def prepare(config: Config) -> Task:
     job = make_job(config)
-    return Task.of(job, run, *files(job))
+    return Task.of(job, lambda _: run(job), *files(job))
 
 
 def files(job: Job) -> list[str]:
     return [*description.files(job), "margins.png"]
 
 
-def run(job: Job, site: Site) -> Report:
+def run(job: Job) -> Report:
     """Fits the model, and reports on each training example."""
     solution = solve(job)
     with sharding.whole_problem(job.sharded):

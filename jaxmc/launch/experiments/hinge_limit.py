@@ -12,14 +12,13 @@ import jax
 from jax import Array
 
 import jaxmc
+from jaxmc._rates import mean
 from jaxmc.launch.config import Config
 from jaxmc.launch.experiments import fit
 from jaxmc.launch.experiments.task import Task
-from jaxmc.launch.inputs.examples import rate
 from jaxmc.launch.inputs.job import Job, make_job_of_rows
 from jaxmc.launch.reports import description, fits
 from jaxmc.launch.reports.report import Report, numbers
-from jaxmc.launch.runtime.site import Site
 
 
 def prepare(config: Config) -> Task:
@@ -28,10 +27,11 @@ def prepare(config: Config) -> Task:
         raise ValueError('the max hinge is the limit of model.loss = "max_ent" with margin = 1.')
     if model.norm_order == 1:
         raise ValueError("at model.norm_order = 1 the solutions need not be unique; use 1.01.")
-    return Task.of(make_job_of_rows(config), run, fits.FILE)
+    job = make_job_of_rows(config)
+    return Task.of(job, lambda _: run(job), fits.FILE)
 
 
-def run(job: Job, site: Site) -> Report:
+def run(job: Job) -> Report:
     """Fits both losses, and compares the solutions."""
     problem, model = job.problem, job.config.model
     limit = dataclasses.replace(job, problem=dataclasses.replace(problem, loss=jaxmc.MaxHinge()))
@@ -49,7 +49,7 @@ def run(job: Job, site: Site) -> Report:
         "distance_error": sum(math.sqrt(2 * s.gap / modulus) for s in (solution, hinge)),
         "distance_bound": math.sqrt(most / modulus),
         "hinge_norm": norm,
-        "disagreement": rate(own != other, job.train.weights),
+        "disagreement": mean(own != other, job.train.weights),
     }
     report = description.outline(job, solution)
     report = report.extended(results={"hinge_limit": values}, details=[numbers(values)])

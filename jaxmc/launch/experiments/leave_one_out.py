@@ -7,15 +7,14 @@ import jax
 import numpy as np
 
 from jaxmc import bounds
+from jaxmc._rates import error_rate
 from jaxmc.launch.config import Config
 from jaxmc.launch.experiments import held_out
 from jaxmc.launch.experiments.assessment import assess
 from jaxmc.launch.experiments.task import Task
-from jaxmc.launch.inputs.examples import rate
 from jaxmc.launch.inputs.job import Job, make_job
 from jaxmc.launch.reports import description, plots
 from jaxmc.launch.reports.report import Report, format_interval
-from jaxmc.launch.runtime.site import Site
 
 _COLUMNS = (
     "margin",
@@ -32,37 +31,31 @@ _COLUMNS = (
 
 def prepare(config: Config) -> Task:
     job = make_job(config)
-    return Task.of(job, run, *files(job))
+    return Task.of(job, lambda site: report_on(job, held_out.measure(job, site)), *files(job))
 
 
 def files(job: Job) -> list[str]:
     return [*description.files(job), "distances.png", "margins.png"]
 
 
-def run(job: Job, site: Site) -> Report:
-    """Leaves out each chosen example, and reports what was measured beside the bounds."""
-    return report_on(job, held_out.measure(job, site))
-
-
 def report_on(job: Job, measured: held_out.Measured) -> Report:
-    """The report on a result for the job's problem."""
+    """What was measured of each example that was left out, beside the bounds."""
     loo = measured.loo
-    train, rows, total = job.train, loo.rows, len(loo.rows)
+    train, total = job.train if job.rows is None else job.train.take(loo.rows), len(loo.rows)
     fitted = description.Fitted.of(job, loo.solution)
     full = assess(job, fitted, with_proof=False)
     report = description.describe(job, fitted, full.prediction, loo)
 
-    train_margin = full.margin[rows]
+    train_margin = full.margin[loo.rows]
     lemma = bounds.loo_distance(job.problem, loo.solution, loo)
-    columns = train.outcome(loo.prediction, rows)
+    columns = train.outcome(loo.prediction)
     columns |= {name: getattr(loo, name) for name in _COLUMNS}
     columns |= {"distance_bound": lemma.value, "train_margin": train_margin}
 
     # Not the library's rates, which count class weights too.
-    wrong, weights = train.is_wrong(loo.prediction, rows), train.weights[rows]
-    interval = rate(wrong & loo.certified, weights), rate(wrong | ~loo.certified, weights)
+    _, interval = error_rate(train.is_wrong(loo.prediction), loo.certified, train.weights)
     remark = f" (certified: {format_interval(interval, '.2%')})"
-    report = description.with_errors(report, "LOO", train.errors(loo.prediction, rows), remark)
+    report = description.with_errors(report, "LOO", train.errors(loo.prediction), remark)
 
     counts = {name: int(columns[name].sum()) for name in ("refitted", "certified", "converged")}
     largest = dataclasses.replace(jax.tree.map(np.max, lemma), quantity=f"largest {lemma.quantity}")

@@ -1,12 +1,12 @@
 """The `predict` experiment: a saved model on a new file, with or without labels."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import numpy as np
 
 import jaxmc
+from jaxmc._rates import margins
 from jaxmc.data.options import Expected
 from jaxmc.data.precomputed import Columns
 from jaxmc.launch.config import Config
@@ -14,12 +14,10 @@ from jaxmc.launch.config.digests import data_digest
 from jaxmc.launch.config.tables import input_file
 from jaxmc.launch.experiments.task import Task
 from jaxmc.launch.inputs import reading
-from jaxmc.launch.inputs.examples import Examples, best
-from jaxmc.launch.inputs.kinds import Grouped, Lists, Sequences, make_examples
+from jaxmc.launch.inputs.examples import Examples, Lists, Sequences, best, make_examples
 from jaxmc.launch.inputs.memory import check_memory
 from jaxmc.launch.reports import description
 from jaxmc.launch.reports.report import Report
-from jaxmc.launch.runtime.site import Site
 from jaxmc.models._chain import ChainModel
 from jaxmc.models._model import Model, Scaling
 
@@ -62,11 +60,12 @@ def prepare(config: Config) -> Task:
     if isinstance(model.loss, jaxmc.MaxEnt) and model.cost_sensitive:
         data = data.with_note("a margin with costs or sequences gives no probabilities")
     files = ["rows.csv", *_LINES.get(kind, ())]
-    task = functools.partial(run, dataclasses.replace(model, scaling=None), examples, files)
-    return Task(task, files, {"test": data}, data_digest({"test": data}, path.read_bytes()))
+    model = dataclasses.replace(model, scaling=None)
+    digest = data_digest({"test": data}, path.read_bytes())
+    return Task(lambda _: run(model, examples, files), files, {"test": data}, digest)
 
 
-def run(model: Model, examples: Examples, files: list[str], site: Site) -> Report:
+def run(model: Model, examples: Examples, files: list[str]) -> Report:
     """Predicts each scaled example, and counts the errors among those that have labels."""
     probabilities = None
     if isinstance(model.loss, jaxmc.MaxEnt) and not model.cost_sensitive:
@@ -77,7 +76,7 @@ def run(model: Model, examples: Examples, files: list[str], site: Site) -> Repor
     else:
         scores = examples.scores(model)
         prediction = best(scores)
-        columns = examples.outcome(prediction) | {"lead": _lead(scores)}
+        columns = examples.outcome(prediction) | {"lead": margins(scores, scores.argmax(1))}
         tables = [columns | _chances(examples, prediction, probabilities)]
         if isinstance(examples, Lists):
             tables.append(_candidates(examples, prediction, scores, probabilities))
@@ -92,14 +91,6 @@ def run(model: Model, examples: Examples, files: list[str], site: Site) -> Repor
     if examples.data.labels is None:
         return report
     return description.with_errors(report, "test", examples.errors(prediction))
-
-
-def _lead(scores: np.ndarray) -> np.ndarray:
-    """The best score less the second best; inf where there is no second."""
-    if scores.shape[1] == 1:
-        return np.full(len(scores), np.inf)
-    top = np.partition(scores, -2, axis=1)[:, -2:]
-    return top[:, 1] - top[:, 0]
 
 
 def _chances(
@@ -126,14 +117,14 @@ def _candidates(
 def _tokens(
     sequences: Sequences, prediction: np.ndarray, marginals: np.ndarray | None
 ) -> dict[str, Any]:
-    mask = sequences.mask
-    columns = {} if sequences.data.labels is None else {"label": Examples.labels(sequences)}
-    columns["prediction"] = Examples.names(sequences, prediction[mask])
-    marginals = None if marginals is None else marginals[mask]
-    return _by_line(sequences, columns | _chances(sequences, prediction[mask], marginals))
+    tokens, prediction = sequences.tokens, sequences.by_token(prediction)
+    marginals = None if marginals is None else sequences.by_token(marginals)
+    columns = tokens.outcome(prediction) | _chances(tokens, prediction, marginals)
+    del columns["row"]
+    return _by_line(sequences, columns)
 
 
-def _by_line(examples: Grouped, columns: dict[str, Any]) -> dict[str, Any]:
+def _by_line(examples: Examples, columns: dict[str, Any]) -> dict[str, Any]:
     """A table with a line for each of the file's, in its order."""
     data = examples.data
     first = {"row": data.positions("row"), "position": np.nonzero(examples.mask)[1]}

@@ -18,7 +18,6 @@ from jaxmc.launch.inputs.job import BadDataError, Job, make_job
 from jaxmc.launch.reports import fits
 from jaxmc.launch.reports.report import Report, format_interval
 from jaxmc.launch.runtime import progress
-from jaxmc.launch.runtime.site import Site
 from jaxmc.problems._make_problem import _regularization
 from jaxmc.selection._folds import assign_folds
 
@@ -31,17 +30,16 @@ def prepare(config: Config) -> Task:
     train, table = job.train, config.select
     if table.metric == "balanced_error" and not train.classes:
         raise ValueError('select.metric cannot be "balanced_error": a list has no classes.')
-    try:
+    with problem.about("[select]"):
         for value in table.C or ():
             _regularization(None, value, len(train), np.dtype(config.dtype))
         if (folds := _folds(job)) is not None:
             assign_folds(folds, config.seed, train.y, train.weights)
-    except ValueError as error:
-        raise problem.in_config_words("[select]", error) from None
-    return Task.of(job, run, *fit.files(job), "selection.csv", "selection.png", fits.FILE)
+    files = *fit.files(job), "selection.csv", "selection.png", fits.FILE
+    return Task.of(job, lambda _: run(job), *files)
 
 
-def run(job: Job, site: Site) -> Report:
+def run(job: Job) -> Report:
     """Tries every point, and reports on them and on the fit of all training rows at the best."""
     # The report says the same in the words of the config.
     with warnings.catch_warnings(action="ignore", category=selection.SelectionWarning):
@@ -111,31 +109,29 @@ def _select(job: Job) -> selection.Selection:
     if held is not None:
         # A label that training lacks is an error at every point, so it cannot help to choose.
         validation = held.arrange(held.data.x), held.y.clip(0), held.weights * (held.y >= 0)
-    try:
-        with progress.bar("selecting", total=1, unit="") as update:
-            return selection.select(
-                train.arrange(train.data.x),
-                train.y,
-                C=config.select.C,
-                norm_order=config.select.norm_order or config.model.norm_order,
-                folds=_folds(job),
-                seed=config.seed,
-                validation=validation,
-                metric=config.select.metric,
-                scaling=config.data.scale,
-                intercept=config.data.intercept and bool(train.classes),
-                kernel=problem.make_kernel(config.model),
-                weights=train.weights,
-                class_weight=problem.class_factors(config.model, train.classes),
-                solver=job.solver,
-                tol=config.solver.tol,
-                max_steps=config.solver.max_steps,
-                refine=config.select.refine,
-                progress=update,
-                **problem.shared_arguments(config, train),
-            )
-    except ValueError as error:
-        raise BadDataError(*problem.in_config_words("[select]", error).args) from None
+    refusals = problem.about("[select]", BadDataError)
+    with refusals, progress.bar("selecting", total=1, unit="") as update:
+        return selection.select(
+            train.arrange(train.data.x),
+            train.y,
+            C=config.select.C,
+            norm_order=config.select.norm_order or config.model.norm_order,
+            folds=_folds(job),
+            seed=config.seed,
+            validation=validation,
+            metric=config.select.metric,
+            scaling=config.data.scale,
+            intercept=config.data.intercept and bool(train.classes),
+            kernel=problem.make_kernel(config.model),
+            weights=train.weights,
+            class_weight=problem.class_factors(config.model, train.classes),
+            solver=job.solver,
+            tol=config.solver.tol,
+            max_steps=config.solver.max_steps,
+            refine=config.select.refine,
+            progress=update,
+            **problem.shared_arguments(config, train),
+        )
 
 
 def _table(outcome: selection.Selection, has_classes: bool) -> list[list[str]]:

@@ -1,6 +1,5 @@
 """What every experiment gives before it computes anything."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -26,6 +25,6 @@ class Task(NamedTuple):
     sharded: bool = False
 
     @classmethod
-    def of(cls, job: Job, run: Callable[[Job, Site], Report], *files: str) -> "Task":
+    def of(cls, job: Job, run: Callable[[Site], Report], *files: str) -> "Task":
         datasets = {key: examples.data for key, examples in job.sets.items()}
-        return cls(functools.partial(run, job), list(files), datasets, job.data_digest, job.sharded)
+        return cls(run, list(files), datasets, job.data_digest, job.sharded)

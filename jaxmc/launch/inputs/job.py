@@ -8,12 +8,11 @@ from jaxmc import kernels, solvers
 from jaxmc._inputs import as_scalar
 from jaxmc.data import precomputed
 from jaxmc.data.dataset import Dataset
-from jaxmc.data.scaling import fit_gamma, fit_scaling
+from jaxmc.data.scaling import Preprocessing
 from jaxmc.launch.config import Config
 from jaxmc.launch.config.digests import data_digest
 from jaxmc.launch.inputs import reading, sharding
-from jaxmc.launch.inputs.examples import Examples
-from jaxmc.launch.inputs.kinds import make_examples
+from jaxmc.launch.inputs.examples import Examples, make_examples
 from jaxmc.launch.inputs.memory import check_memory
 from jaxmc.launch.inputs.problem import make_kernel, make_problem, make_solver, require_pairing
 from jaxmc.models._model import Scaling
@@ -31,7 +30,7 @@ class Job:
     Attributes:
         sets: "train", and "test" and "validation" if there are any.
         sharded: whether the fit's rows are split over all devices.
-        kernel: with its gamma as a number, and without the intercept; None for a linear model.
+        kernel: with its gamma as a number; None for a linear model.
         rows: the indices of the examples to leave out, ascending; None is all.
         columns: where a precomputed kernel's files hold the training rows, and otherwise None.
     """
@@ -68,16 +67,15 @@ def make_job(config: Config) -> Job:
     dense_for = "kernel" if kernel else "standard" if config.data.scale == "standard" else None
     check_memory(list(inputs.datasets.values()), len(classes), dense_for)
 
-    # A kernel's intercept is K + 1, as a constant column would not change an RBF at all. In a
-    # list it would cancel.
-    constant = config.data.intercept and kernel is None and data.kind != "lists"
+    # In a list an intercept would cancel.
+    steps = Preprocessing(config.data.scale, config.data.intercept and data.kind != "lists", kernel)
     weights = data.columns.get("weight")
-    scaling = fit_scaling(data.x, config.data.scale, constant, weights)
+    scaling = steps.scaling_for(data.x, weights)
     sets = {
         key: make_examples(key, dataset, classes, scaling, bool(dense_for), config.dtype)
         for key, dataset in inputs.datasets.items()
     }
-    rows, kernel = _choose_rows(config, data), fit_gamma(kernel, sets["train"].x, weights)
+    rows, kernel = _choose_rows(config, data), steps.kernel_for(sets["train"].x, weights)
     sharded = sharding.is_wanted(config, sets["train"])
     with sharding.whole_problem(sharded):
         problem = make_problem(config, sets["train"], kernel)
@@ -124,7 +122,7 @@ def _require_keys(config: Config, data: Dataset) -> None:
 
 def _choose_rows(config: Config, data: Dataset) -> np.ndarray | None:
     rows, present = config.loo.rows, data.rows
-    if rows is None or config.experiment not in ("leave_one_out", "audit"):
+    if rows is None or not config.leaves_out:
         return None
     if isinstance(rows, int):
         if rows > len(present):

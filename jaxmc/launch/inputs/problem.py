@@ -1,5 +1,7 @@
 """From a config and scaled examples to a problem and its solver, which must pair."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jaxmc
@@ -8,7 +10,7 @@ from jaxmc.data.dataset import parse_label
 from jaxmc.features._make_gram import GramError
 from jaxmc.launch.config import schema
 from jaxmc.launch.config.optimizers import make_optimizer
-from jaxmc.launch.config.tables import Config, ModelConfig
+from jaxmc.launch.config.tables import SOLVERS, Config, ModelConfig
 from jaxmc.launch.inputs.examples import Examples
 from jaxmc.loo._refit import require_uniqueness
 from jaxmc.models._model import Label
@@ -16,19 +18,12 @@ from jaxmc.selection._weights import with_class_weight
 from jaxmc.solvers import _loop
 from jaxmc.solvers._sharded import require_shardable
 
-_SOLVERS: dict[str, type[solvers.Solver]] = {
-    "newton": solvers.Newton,
-    "dual_ascent": solvers.DualAscent,
-    "alternating": solvers.Alternating,
-    "coordinate_ascent": solvers.CoordinateAscent,
-    "decomposition": solvers.Decomposition,
-}
 # The library's messages name its objects, where a config has these words.
 _CONFIG_WORDS = {
-    **{f"{solver.__name__}()": f'"{name}"' for name, solver in _SOLVERS.items()},
+    **{f"{solver.__name__}()": f'"{name}"' for name, solver in SOLVERS.items()},
     "jaxmc.solvers.Primal(optimizer)": '"primal"',
     "Primal(optimizer)": '"primal"',
-    **{solver.__name__: f'"{name}"' for name, solver in _SOLVERS.items()},
+    **{solver.__name__: f'"{name}"' for name, solver in SOLVERS.items()},
     **{loss.__name__: f'"{name}"' for name, loss in jaxmc.losses.BY_NAME.items()},
     "Composite": 'the loss "composite"',
 }
@@ -39,7 +34,7 @@ def make_solver(config: Config) -> solvers.Solver | None:
     table = config.solver
     if table.optimizer is not None:
         return solvers.Primal(make_optimizer(table.optimizer, table.parameters, config.seed))
-    return None if table.method == "auto" else _SOLVERS[table.method]()
+    return None if table.method == "auto" else SOLVERS[table.method]()
 
 
 def make_kernel(model: ModelConfig) -> kernels.Kernel | None:
@@ -87,45 +82,41 @@ def make_problem(config: Config, train: Examples, kernel: kernels.Kernel | None)
         arguments |= {"C": 1.0, "norm_order": min(config.select.norm_order or [model.norm_order])}
     else:
         arguments |= {"C": model.C, "lam": model.lam, "norm_order": model.norm_order}
-    if kernel is not None:
-        arguments["kernel"] = kernels.WithIntercept(kernel) if config.data.intercept else kernel
-    factors = class_factors(model, train.classes)
+    factors, x = class_factors(model, train.classes), train.arrange(train.x)
     try:
         weights = with_class_weight(factors, train.y, train.weights, len(train.classes))
-        return jaxmc.make_problem(train.arrange(train.x), train.y, weights=weights, **arguments)
+        return jaxmc.make_problem(x, train.y, weights=weights, kernel=kernel, **arguments)
     except ValueError as error:
         if model.kernel == "precomputed" and isinstance(error, GramError):
             advice = "Check the serial numbers, and write the values with all their digits."
             raise ValueError(f"{config.data.train}: the {error}. {advice}") from None
-        raise in_config_words("[model]", error) from None
+        with about("[model]"):
+            raise
 
 
 def require_pairing(
     config: Config, problem: jaxmc.Problem, solver: solvers.Solver | None, sharded: bool
 ) -> None:
     """Refuses an experiment or a solver that cannot take the problem."""
-    is_selection = config.experiment == "select"
-    try:
-        if config.selects_by_rows or config.experiment in ("leave_one_out", "audit"):
+    has_orders = config.experiment == "select" and config.select.norm_order
+    if config.leaves_out or config.selects_by_rows:
+        with about("select.norm_order" if has_orders else "model.norm_order"):
             require_uniqueness(problem)
-    except ValueError as error:
-        table = "select" if is_selection and config.select.norm_order else "model"
-        raise in_config_words(f"{table}.norm_order", error) from None
-    try:
-        if solver is not None:
+    if solver is not None:
+        with about("solver.method"):
             _loop.resolve(problem, solver, None)
-    except ValueError as error:
-        raise in_config_words("solver.method", error) from None
-    try:
-        if sharded:
+    if sharded:
+        with about("solver.shard"):
             require_shardable(problem, solver)
+
+
+@contextlib.contextmanager
+def about(key: str, kind: type[ValueError] = ValueError) -> Iterator[None]:
+    """Turns a refusal of the library's into one about `key`, in the words of a config."""
+    try:
+        yield
     except ValueError as error:
-        raise in_config_words("solver.shard", error) from None
-
-
-def in_config_words(key: str, error: ValueError) -> ValueError:
-    """A message of the library's, as one about `key`."""
-    message = str(error)
-    for name, word in _CONFIG_WORDS.items():
-        message = message.replace(name, word)
-    return ValueError(f"{key}: {message}")
+        message = str(error)
+        for name, word in _CONFIG_WORDS.items():
+            message = message.replace(name, word)
+        raise kind(f"{key}: {message}") from None

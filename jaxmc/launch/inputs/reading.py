@@ -75,7 +75,6 @@ def read_inputs(config: Config) -> Inputs:
         if "weight" in data.columns and not data.columns["weight"].any():
             raise ValueError(f"data.{key}: every weight is zero.")
         datasets[key] = data if key == "train" else check_labels(key, data, classes)
-    datasets["train"] = train.with_note(*_unused_keys(table, datasets))
     return Inputs(sampling.with_label_noise(config, datasets), classes, columns)
 
 
@@ -85,18 +84,6 @@ def notes(datasets: dict[str, Dataset]) -> list[str]:
         f"{WARNING * note.startswith(WARNING)}data.{key}: {note.removeprefix(WARNING)}"
         for key, data in datasets.items()
         for note in dict.fromkeys(data.notes)
-    ]
-
-
-def _unused_keys(table: DataConfig, datasets: dict[str, Dataset]) -> list[str]:
-    unused = files.unused_keys(table, [data.form for data in datasets.values()])
-    if table.train_labels or table.test_labels or table.validation_labels:
-        unused.pop("header", None)
-        unused.pop("encoding", None)
-    if table.weight_file or isinstance(table.feature_names, str):
-        unused.pop("encoding", None)
-    return [
-        f"{WARNING}data.{key} is not used, as no file is {forms}" for key, forms in unused.items()
     ]
 
 
@@ -181,10 +168,10 @@ def _split_folds(table: DataConfig, data: Dataset) -> dict[str, Dataset]:
         return {"train": data}
     if table.test is None:
         parts.setdefault("test", ~parts["train"])
-    found = {"train": data.take(np.flatnonzero(parts["train"]))}
+    datasets = {"train": data.take(np.flatnonzero(parts["train"]))}
     if "test" in parts and parts["test"].any():
-        found["test"] = dataclasses.replace(data.take(np.flatnonzero(parts["test"])), notes=())
-    return found
+        datasets["test"] = dataclasses.replace(data.take(np.flatnonzero(parts["test"])), notes=())
+    return datasets
 
 
 def read_further(

@@ -51,13 +51,15 @@ def draw(config: Config, datasets: dict[str, Dataset]) -> dict[str, Dataset]:
             raise ValueError(f"data.{part}_rows is set, and the folds give {part} rows already.")
         if size >= len(order):
             raise ValueError(f"data.{part}_rows takes {size} of {len(order)} rows, leaving none.")
-        drawn[part] = dataclasses.replace(_examples(train, order[-size:]), notes=())
+        lines = train.lines_of(np.sort(order[-size:]))
+        drawn[part] = dataclasses.replace(train.take(lines), notes=())
         order = order[:-size]
     if (table.num_rows or 0) > len(order):
         raise ValueError(
             f"data.num_rows is {table.num_rows}, and {len(order)} are there to train on."
         )
-    return datasets | {"train": _examples(train, order[: table.num_rows])} | drawn
+    kept_lines = train.lines_of(np.sort(order[: table.num_rows]))
+    return datasets | {"train": train.take(kept_lines)} | drawn
 
 
 def of_classes(key: str, data: Dataset, classes: list[Label] | tuple[Label, ...]) -> Dataset:
@@ -115,9 +117,3 @@ def _even_order(data: Dataset, random: np.random.Generator) -> np.ndarray:
     by_class, counts = shuffle[np.argsort(y[shuffle], kind="stable")], np.bincount(y)
     rank = np.arange(len(y)) - np.repeat(np.cumsum(counts) - counts, counts)
     return by_class[np.argsort((rank + random.random(len(y))) / np.repeat(counts, counts))]
-
-
-def _examples(data: Dataset, chosen: np.ndarray) -> Dataset:
-    """In the order of the file."""
-    is_chosen = np.isin(np.arange(len(data.lengths)), chosen)
-    return data.take(np.flatnonzero(np.repeat(is_chosen, data.lengths)))

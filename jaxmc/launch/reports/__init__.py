@@ -1,1 +1,1 @@
-"""What a run found, as text, tables and plots."""
+"""The findings of a run, as text, tables and plots."""

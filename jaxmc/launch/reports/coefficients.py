@@ -6,9 +6,9 @@ import numpy as np
 import scipy.special
 
 import jaxmc
+from jaxmc.hessians._standard_errors import Errors, standard_errors
+from jaxmc.launch.inputs.examples import Lists
 from jaxmc.launch.inputs.job import Job
-from jaxmc.launch.inputs.kinds import Lists
-from jaxmc.launch.reports import logit
 from jaxmc.launch.reports.report import Report
 from jaxmc.models._model import Model
 
@@ -35,7 +35,7 @@ def with_table(report: Report, job: Job, model: Model) -> Report:
     penalty = len(lists) * float(job.problem.lam) / scale * job.scaling.divisor**2
     is_rival = np.arange(lists.mask.shape[1]) != lists.y[:, None]
     required = scale * margin * lists.arguments().get("cost", 1.0) * is_rival
-    logits = lists.spread(data.x @ beta, -np.inf) + required
+    logits = lists.padded(data.x @ beta, -np.inf) + required
     log_shares = scipy.special.log_softmax(logits, axis=1)
 
     first = 1 if data.index_base is None else data.index_base
@@ -43,9 +43,7 @@ def with_table(report: Report, job: Job, model: Model) -> Report:
     columns: dict[str, Any] = {"feature": list(names), "coefficient": beta}
     if len(beta) <= _MAX_FEATURES:
         shares = np.exp(log_shares[lists.mask])
-        errors = logit.standard_errors(
-            data.x, data.offsets, lists.y, lists.weights, shares, penalty
-        )
+        errors = standard_errors(data.x, data.offsets, lists.y, lists.weights, shares, penalty)
         columns |= _error_columns(beta, errors, is_likelihood=margin == 0)
         warnings = _warnings(list(names), errors)
     else:
@@ -70,11 +68,11 @@ def _log_likelihood(lists: Lists, model: Model, log_shares: np.ndarray, margin: 
         return float(lists.weights @ log_shares)
     if model.cost_sensitive:
         return np.nan
-    found = np.asarray(jaxmc.probabilities(model, lists.arrange(lists.x)), np.float64)
-    return float(scipy.special.xlogy(lists.weights, found[np.arange(len(lists)), lists.y]).sum())
+    chances = np.asarray(jaxmc.probabilities(model, lists.arrange(lists.x)), np.float64)
+    return float(scipy.special.xlogy(lists.weights, chances[np.arange(len(lists)), lists.y]).sum())
 
 
-def _error_columns(beta: np.ndarray, errors: logit.Errors, is_likelihood: bool) -> dict[str, Any]:
+def _error_columns(beta: np.ndarray, errors: Errors, is_likelihood: bool) -> dict[str, Any]:
     def where(known: Any, values: np.ndarray) -> list[float | None]:
         return [
             v if k else None
@@ -93,10 +91,10 @@ def _error_columns(beta: np.ndarray, errors: logit.Errors, is_likelihood: bool) 
     }
 
 
-def _warnings(names: list[Any], errors: logit.Errors) -> list[str]:
+def _warnings(names: list[Any], errors: Errors) -> list[str]:
     def listed(marked: np.ndarray) -> str:
-        found = [repr(names[index]) for index in np.flatnonzero(marked)]
-        return ", ".join(found[:5]) + (f" and {len(found) - 5} more" if len(found) > 5 else "")
+        quoted = [repr(names[index]) for index in np.flatnonzero(marked)]
+        return ", ".join(quoted[:5]) + (f" and {len(quoted) - 5} more" if len(quoted) > 5 else "")
 
     warnings = []
     if not errors.identified.all():

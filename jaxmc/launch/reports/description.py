@@ -9,11 +9,12 @@ import numpy as np
 
 import jaxmc
 from jaxmc import bounds
+from jaxmc.data.scaling import without_intercept
 from jaxmc.launch.inputs.job import Job
 from jaxmc.launch.reports import coefficients
 from jaxmc.launch.reports.report import Report
 from jaxmc.models._model import Model
-from jaxmc.solvers import Solution
+from jaxmc.solvers import Solution, _record
 
 
 class Fitted(NamedTuple):
@@ -60,11 +61,8 @@ def outline(job: Job, solution: Solution, model: Model | None = None) -> Report:
         "kernel": _kernel(job),
         "num_support_vectors": len(model.params) if model and model.support else None,
         "fitted_to_data": _fitted_to_data(job),
-        "primal_value": float(solution.primal_value),
+        **_record.record(solution),
         "dual_value": float(solution.dual_value),
-        "gap": float(solution.gap),
-        "steps": int(solution.steps),
-        "status": status.name.lower(),
         "converged": converged,
     }
     if job.config.model.class_weight is not None:
@@ -105,13 +103,13 @@ def with_errors(report: Report, name: str, rates: dict[str, float], remark: str 
 
 
 def _bounds(job: Job, solution: Solution, loo: jaxmc.LeaveOneOut | None) -> dict[str, bounds.Bound]:
-    found, table = bounds.applicable(job.problem, solution, loo), job.config.bounds
+    applicable, table = bounds.applicable(job.problem, solution, loo), job.config.bounds
     if table.risk and job.train.data.kind == "rows":
         key = jax.random.key(job.config.seed)
-        found |= bounds.applicable_risk(
+        applicable |= bounds.applicable_risk(
             job.problem, solution, key, delta=table.delta, draws=table.draws
         )
-    return found
+    return applicable
 
 
 def _for_raw_rows(job: Job, model: Model) -> Model:
@@ -134,7 +132,9 @@ def _kernel(job: Job) -> dict[str, Any] | None:
     if job.kernel is None:
         return None
     table = job.config.model
-    parameters = {key: getattr(job.kernel, key) for key in table.kernel_parameters()}
+    parameters = {
+        key: getattr(without_intercept(job.kernel), key) for key in table.kernel_parameters()
+    }
     return {"name": table.kernel, "parameters": parameters}
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxmc.launch.config.views import Figure
 from jaxmc.launch.reports import plots, summary
-from jaxmc.launch.reports.summary import Group
+from jaxmc.launch.reports.summary import Groups
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -37,12 +37,12 @@ _STYLE: Any = {
 }
 
 
-def render(spec: Figure, groups: Sequence[Group]) -> dict[str, bytes]:
+def render(spec: Figure, groups: Groups) -> dict[str, bytes]:
     """Each of FILES."""
     from matplotlib import rc_context
 
     files = {}
-    text = repr((spec, [group.values for group in groups]))
+    text = repr((spec, groups.values.to_dict()))
     with plots.showing(text), rc_context(_STYLE):
         figure = draw(spec, groups)
         legends = [axes.get_legend() for axes in figure.axes if axes.get_legend()]
@@ -55,7 +55,7 @@ def render(spec: Figure, groups: Sequence[Group]) -> dict[str, bytes]:
     return files
 
 
-def draw(spec: Figure, groups: Sequence[Group]) -> Any:
+def draw(spec: Figure, groups: Groups) -> Any:
     """A row of panels for each entry of `y`, and a column for each value of `panels`. Without
     `panels`, the rows are laid side by side."""
     from matplotlib.figure import Figure as Canvas
@@ -86,8 +86,12 @@ def draw(spec: Figure, groups: Sequence[Group]) -> Any:
     return canvas
 
 
-def _distinct(groups: Sequence[Group], axes: Sequence[str]) -> list[tuple]:
-    return list(dict.fromkeys(tuple(group.values[axis] for axis in axes) for group in groups))
+def suits_log(ticks: Sequence[Any]) -> bool:
+    return all(type(value) in (int, float) and value > 0 for value in ticks)
+
+
+def _distinct(groups: Groups, axes: Sequence[str]) -> list[tuple]:
+    return list(dict.fromkeys(map(tuple, groups.values[list(axes)].to_numpy())))
 
 
 class _Drawing:
@@ -96,9 +100,9 @@ class _Drawing:
 
     DOUBT = "not all converged"
 
-    def __init__(self, spec: Figure, groups: Sequence[Group]) -> None:
+    def __init__(self, spec: Figure, groups: Groups) -> None:
         self.spec, self.groups, self.x = spec, groups, str(spec.x)
-        others = (axis for axis in groups[0].values if axis not in (spec.x, spec.panels))
+        others = (axis for axis in groups.values if axis not in (spec.x, spec.panels))
         self.axes = [axis for axis in others if len(_distinct(groups, [axis])) > 1]
         self.series = _distinct(groups, self.axes)
         self.ticks = [value for (value,) in _distinct(groups, [self.x]) if value != ""]
@@ -132,12 +136,13 @@ class _Drawing:
         shared = list(dict.fromkeys(map(self.label, itertools.chain(*rows))))
         labels = list(dict.fromkeys(map(self.label, columns)))
         unit = 100 if all(map(summary.is_rate, columns)) else 1
-        chosen = [
-            g for g in self.groups if not panel or (g.values[str(self.spec.panels)],) == panel
-        ]
+        values, mean = self.groups.values, self.groups.mean
+        fixed = values[[*self.axes, *filter(None, [self.spec.panels])]].to_numpy()
         for (index, series), column in itertools.product(enumerate(self.series), columns):
-            found = [g for g in chosen if tuple(g.values[axis] for axis in self.axes) == series]
-            if not (found := [group for group in found if column in group.estimates]):
+            has_mean = column in mean and mean[column].notna()
+            is_member = (fixed == np.array([*series, *panel], object)).all(axis=1)
+            chosen = values[self.x][is_member & has_mean]
+            if chosen.empty:
                 continue
             place = labels.index(self.label(column))
             kind = index if self.axes else shared.index(self.label(column))
@@ -148,7 +153,7 @@ class _Drawing:
                 "linestyle": _DASHES[place % len(_DASHES)] if self.is_numeric else "",
             }
             slot = (index + (place + 0.5) / len(labels)) / len(self.series)
-            self._line(axes, found, column, unit, 0.5 * slot - 0.25, style)
+            self._line(axes, chosen, column, unit, 0.5 * slot - 0.25, style)
             if self.axes:
                 swatch = {"color": style["color"], "linewidth": 4} if is_both else style
                 entries[self.describe(self.axes, series)] = Line2D([], [], **swatch)
@@ -161,19 +166,17 @@ class _Drawing:
         self._scale(axes, name in (self.spec.log or ()))
 
     def _line(
-        self, axes: "Axes", found: list[Group], column: str, unit: int, offset: float, style: Any
+        self, axes: "Axes", values: Any, column: str, unit: int, offset: float, style: Any
     ) -> None:
-        if found[0].values[self.x] == "":  # The key of x does not apply to this series.
-            axes.axhline(unit * found[0].estimates[column].mean, **style | {"marker": ""})
+        """`values` has the x of each group that is on the line."""
+        if values.iloc[0] == "":  # The key of x does not apply to this series.
+            axes.axhline(unit * self.groups.mean[column][values.index[0]], **style | {"marker": ""})
             return
-        if self.is_numeric:
-            found = sorted(found, key=lambda group: group.values[self.x])
-            x = np.array([group.values[self.x] for group in found])
-        else:
-            x = np.array([self.ticks.index(group.values[self.x]) + offset for group in found])
-        mean, error = unit * np.array([group.estimates[column] for group in found], float).T
+        places = values.sort_values() if self.is_numeric else values.map(self.ticks.index) + offset
+        x, chosen = places.to_numpy(float), places.index
+        mean, error = (unit * of[column][chosen] for of in (self.groups.mean, self.groups.error))
         axes.errorbar(x, mean, np.nan_to_num(error), elinewidth=0.8, **style)
-        if (doubt := np.array([column in group.doubtful for group in found])).any():
+        if (doubt := self.groups.doubtful[column][chosen]).any():
             (crosses,) = axes.plot(x[doubt], mean[doubt], "kx", markersize=8, zorder=3)
             self.legends[axes][self.DOUBT] = crosses
 
@@ -192,7 +195,7 @@ class _Drawing:
             slant: Any = {"rotation": 40, "ha": "right"} if sum(map(len, names)) > 30 else {}
             axes.set_xticks(range(len(names)), names, **slant)
             axes.set_xlim(-0.5, len(names) - 0.5)
-        elif "x" in (self.spec.log or ()) and min(self.ticks) > 0:
+        elif "x" in (self.spec.log or ()) and suits_log(self.ticks):
             axes.set_xscale("log")
             shown = sorted(self.ticks)[:: -(-len(self.ticks) // 6)]
             axes.set_xticks(shown, [f"{value:g}" for value in shown])

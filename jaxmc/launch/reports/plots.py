@@ -6,7 +6,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _BLUE, _RED, _GREY = "#0072b2", "#d55e00", "#777777"
+_SCREENED = "screened: certified range"
 
 
 @contextlib.contextmanager
@@ -103,9 +104,9 @@ def distances(axes: "Axes", loo: LeaveOneOut, bound: np.ndarray, norm_order: flo
     """How far each removal moves the solution, against Zhang (2004), Lemma A.1."""
     low = np.maximum(loo.distance - loo.distance_error, 0)
     high = loo.distance + loo.distance_error
-    _intervals(axes, bound, low, high, ~loo.refitted, _GREY, "screened: certified range")
-    _intervals(axes, bound, low, high, loo.refitted, _BLUE, None)
-    _points(axes, bound, loo.distance, loo.refitted, _BLUE, "refitted, with certified range")
+    rows = _Rows(axes, bound, loo.distance, low, high)
+    rows.ranges(~loo.refitted, _GREY, _SCREENED)
+    rows.points(loo.refitted, _BLUE, "refitted, with certified range")
     axes.axline((0, 0), slope=1, color="black", linewidth=0.8, label="distance = bound")
     norm = "" if norm_order == 2 else f", in the ℓ2,p norm at p = {norm_order}"
     axes.set(xlabel=f"bound of Lemma A.1{norm}", ylabel="measured distance ‖Wᵏ − W‖")
@@ -114,14 +115,11 @@ def distances(axes: "Axes", loo: LeaveOneOut, bound: np.ndarray, norm_order: flo
 def held_out_margins(axes: "Axes", loo: LeaveOneOut, train: np.ndarray) -> None:
     """Each row's margin when held out, against its margin in training."""
     low, high = loo.margin - loo.score_error, loo.margin + loo.score_error
-    _intervals(axes, train, low, high, ~loo.refitted, _GREY, "screened: certified range")
-    for keep, colour, name in [
-        (loo.refitted & (low > 0), _BLUE, "refitted, right"),
-        (loo.refitted & (high < 0), _RED, "refitted, wrong"),
-        (loo.refitted & ~((low > 0) | (high < 0)), "black", "refitted, undecided"),
-    ]:
-        _intervals(axes, train, low, high, keep, colour, None)
-        _points(axes, train, loo.margin, keep, colour, name)
+    rows = _Rows(axes, train, loo.margin, low, high)
+    rows.ranges(~loo.refitted, _GREY, _SCREENED)
+    rows.points(loo.refitted & (low > 0), _BLUE, "refitted, right")
+    rows.points(loo.refitted & (high < 0), _RED, "refitted, wrong")
+    rows.points(loo.refitted & ~((low > 0) | (high < 0)), "black", "refitted, undecided")
     axes.axline((0, 0), slope=1, color="black", linewidth=0.8, label="no change")
     axes.axhline(0, color="black", linewidth=0.8, linestyle=":")
     axes.set(xlabel="training margin", ylabel="held-out margin")
@@ -131,39 +129,33 @@ def ranked_margins(axes: "Axes", audit: Audit) -> None:
     """The audit's ranking, on a log scale that spreads out its first rows."""
     rank, margin = np.arange(1, len(audit.rows) + 1), audit.margin
     low, high = margin - audit.margin_error, margin + audit.margin_error
-    for keep, colour, name in [
-        (audit.disputed, _RED, "disputed"),
-        (low > 0, _BLUE, "confirmed"),
-        (~audit.disputed & ~(low > 0), "black", "undecided"),
-    ]:
-        _intervals(axes, rank, low, high, keep, colour, None)
-        _points(axes, rank, margin, keep, colour, name)
+    rows = _Rows(axes, rank, margin, low, high)
+    rows.points(audit.disputed, _RED, "disputed")
+    rows.points(low > 0, _BLUE, "confirmed")
+    rows.points(~audit.disputed & ~(low > 0), "black", "undecided")
     axes.axhline(0, color="black", linewidth=0.8, linestyle=":")
     axes.set(xscale="log", xlabel="rank in audit.csv", ylabel="held-out margin")
 
 
-def _points(
-    axes: "Axes", x: np.ndarray, y: np.ndarray, keep: np.ndarray, colour: str, name: str
-) -> None:
-    if keep.any():
-        label = f"{name} ({keep.sum():,})"
-        axes.plot(x[keep], y[keep], ".", color=colour, markersize=4, label=label)
+class _Rows(NamedTuple):
+    """Each row's place, its estimate, and the certified range of the exact value."""
 
+    axes: "Axes"
+    x: np.ndarray
+    y: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
 
-def _intervals(
-    axes: "Axes",
-    x: np.ndarray,
-    low: np.ndarray,
-    high: np.ndarray,
-    keep: np.ndarray,
-    colour: str,
-    name: str | None,
-) -> None:
-    """Vertical bars with no centre: a screened row's estimate is no likelier than the rest."""
-    if keep.any():
-        # One line broken by NaN draws many times faster than a collection of segments.
-        ends = np.column_stack([low, high, np.full(len(x), np.nan)])[keep].ravel()
-        label = name and f"{name} ({keep.sum():,})"
-        axes.plot(
-            np.repeat(x[keep], 3), ends, "_-", color=colour, lw=0.6, ms=3, alpha=0.5, label=label
-        )
+    def points(self, keep: np.ndarray, colour: str, name: str) -> None:
+        if keep.any():
+            self.ranges(keep, colour, None)
+            label = f"{name} ({keep.sum():,})"
+            self.axes.plot(self.x[keep], self.y[keep], ".", color=colour, ms=4, label=label)
+
+    def ranges(self, keep: np.ndarray, colour: str, name: str | None) -> None:
+        """Bars with no centre: a screened row's estimate is no likelier than the rest."""
+        if keep.any():
+            # One line broken by NaN draws many times faster than a collection of segments.
+            ends = np.column_stack([self.low, self.high, np.full(len(keep), np.nan)])[keep].ravel()
+            x, label = np.repeat(self.x[keep], 3), name and f"{name} ({keep.sum():,})"
+            self.axes.plot(x, ends, "_-", color=colour, lw=0.6, ms=3, alpha=0.5, label=label)

@@ -1,4 +1,4 @@
-"""What an experiment found, and its forms as JSON, CSV and text."""
+"""An experiment's findings, and its forms as JSON, CSV and text."""
 
 import csv
 import dataclasses
@@ -97,9 +97,9 @@ def to_columns(lines: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     return {key: [line.get(key) for line in lines] for key in keys}
 
 
-def numbers(found: Mapping[str, float]) -> list[tuple[str, str]]:
+def numbers(values: Mapping[str, float]) -> list[tuple[str, str]]:
     """Named numbers as a table for the terminal."""
-    return [(name.replace("_", " "), f"{value:.6g}") for name, value in found.items()]
+    return [(name.replace("_", " "), f"{value:.6g}") for name, value in values.items()]
 
 
 def to_table(lines: Sequence[Sequence[str]]) -> str:

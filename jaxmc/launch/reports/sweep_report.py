@@ -1,4 +1,4 @@
-"""What a sweep found: a line for each point and each fit, the summary and the figure."""
+"""The findings of a sweep: a line for each point and each fit, the summary and the figure."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -20,10 +20,10 @@ _NOT_TABULATED |= {"source", "quantity", "work", "ran_on"}
 def report(plan: Plan, results: Mapping[str, dict[str, Any]], resumed: int) -> Report:
     """From the results.json of each point, by its name."""
     lines, fit_lines = [], []
-    for point, (name, found) in zip(plan.points, results.items(), strict=True):
+    for point, (name, fields) in zip(plan.points, results.items(), strict=True):
         values = {"point": name} | {key: _cell(value) for key, value in point.values.items()}
-        lines.append(values | dict(_flat(found)) | values)
-        fit_lines += [values | line for line in fits.lines_of(found)]
+        lines.append(values | dict(_flat(fields)) | values)
+        fit_lines += [values | line for line in fits.lines_of(fields)]
     failed = [line for line in lines if "failure" in line]
     short = sum(not line.get("converged", True) for line in lines) - len(failed)
     shortfalls = [f"point {x['point']} failed: {x['failure']}" for x in failed[:_SHOWN_REMARKS]]
@@ -33,8 +33,8 @@ def report(plan: Plan, results: Mapping[str, dict[str, Any]], resumed: int) -> R
         shortfalls.append(f"{short:,} of {len(lines):,} points did not converge; see sweep.csv.")
     warnings = [
         f"point {name}: {warning}"
-        for name, found in results.items()
-        for warning in found.get("warnings", [])
+        for name, fields in results.items()
+        for warning in fields.get("warnings", [])
     ]
     if (more := len(warnings) - _SHOWN_REMARKS) > 0:
         warnings[_SHOWN_REMARKS:] = [f"the points' results.json files have {more:,} more warnings."]
@@ -50,17 +50,17 @@ def report(plan: Plan, results: Mapping[str, dict[str, Any]], resumed: int) -> R
         shortfalls=shortfalls,
         warnings=warnings,
     )
-    return _with_summary(overview, plan, lines)
+    return _with_summary(overview, plan)
 
 
-def _with_summary(overview: Report, plan: Plan, lines: list[dict[str, Any]]) -> Report:
+def _with_summary(overview: Report, plan: Plan) -> Report:
     spec, drawing, present = plan.views.summary, plan.views.figure, overview.tables["sweep.csv"]
     listed = spec.columns or [name for name in _RATES if name in present]
     drawn = [
         name.removesuffix(summary.DIFFERENCE) for row in drawing.rows().values() for name in row
     ]
     columns, axes = list(dict.fromkeys(listed + drawn)), plan.axes
-    groups = summary.summarise(lines, axes, columns, spec)
+    groups = summary.summarise(present, axes, columns, spec)
     warnings = [
         f"sweep.csv has no column {name}; the nearest is {schema.nearest(name, present)}."
         for name in columns
@@ -70,12 +70,15 @@ def _with_summary(overview: Report, plan: Plan, lines: list[dict[str, Any]]) -> 
     if spec.baseline:
         named = ", ".join(f"{axis} = {value}" for axis, value in spec.baseline.items())
         header.append(("differences", f"paired, from {named}"))
-    table = summary.to_table(groups, summary.names([c for c in listed if c in present], spec))
-    if (more := len(groups) - _SHOWN_LINES) > 0:
+    table = groups.to_table([name for name in listed if name in present])
+    if (more := len(groups.values) - _SHOWN_LINES) > 0:
         header.append(("not shown", f"the last {more:,} lines of summary.csv"))
-    has_figure = drawing.x is not None and any(group.estimates for group in groups)
+    ticks = [value for value in groups.values.get(drawing.x, ()) if value != ""]
+    if "x" in (drawing.log or ()) and not figure.suits_log(ticks):
+        warnings.append("figure.log is not used for x, which has more than positive numbers.")
+    has_figure = drawing.x is not None and groups.mean.notna().any(axis=None)
     return overview.extended(
-        tables={"summary.csv": to_columns(summary.to_lines(groups, summary.names(columns, spec)))},
+        tables={"summary.csv": groups.to_columns()},
         files=figure.render(drawing, groups) if has_figure else {},
         summary=header,
         details=[table[: 1 + _SHOWN_LINES]],

@@ -75,8 +75,8 @@ def _private_folder() -> Path:
     base = Path(os.environ.get("XDG_CACHE_HOME", ""))
     folder = (base if base.is_absolute() else Path.home() / ".cache") / "jaxmc"
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    found = folder.lstat()
-    if hasattr(os, "getuid") and (found.st_uid != os.getuid() or found.st_mode & 0o077):
+    status = folder.lstat()
+    if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o077):
         raise PermissionError(f"{folder} must be a folder of your own, with mode 700")
     return folder
 

@@ -89,9 +89,9 @@ def _collect(events: queue.SimpleQueue, running: int, receive: Callable[[Parts],
             parts[_FAILED + next(kinds, "")] = str(failure).encode(errors="replace")
         if running:
             parts[_BUSY] = b""
-        found = {name: part for one in cluster.exchange(parts) for name, part in one.items()}
-        results = {name: part for name, part in found.items() if not name.startswith("?")}
-        failed = [name for name in found if name.startswith(_FAILED)]
+        heard = {name: part for one in cluster.exchange(parts) for name, part in one.items()}
+        results = {name: part for name, part in heard.items() if not name.startswith("?")}
+        failed = [name for name in heard if name.startswith(_FAILED)]
         try:
             if results:
                 receive(results)
@@ -100,8 +100,8 @@ def _collect(events: queue.SimpleQueue, running: int, receive: Callable[[Parts],
             failure = failure or error
         if failed:
             kind = _SHARED_ERRORS.get(failed[0].removeprefix(_FAILED), RuntimeError)
-            raise failure or kind(found[failed[0]].decode())
-        if _BUSY not in found:
+            raise failure or kind(heard[failed[0]].decode())
+        if _BUSY not in heard:
             if failure is not None:
                 raise failure
             return

@@ -18,10 +18,10 @@ NOISY = "solver.method=primal solver.optimizer=noisy_sgd solver.learning_rate=1"
 
 @pytest.fixture
 def named(tmp_path):
-    def named(flags, content=BASE, kind="rows"):
+    def named(flags, content=BASE, kind="rows", form="CSV"):
         (tmp_path / "c.toml").write_text(content)
         loaded = plan.load(str(tmp_path / "c.toml"), dict(x.split("=", 1) for x in flags.split()))
-        lines = unused.warnings(loaded, Dataset(X, None, kind=kind))
+        lines = unused.warnings(loaded, {"train": Dataset(X, None, kind=kind, form=form)})
         subjects = (re.match("(.*) (is|are) not used", line)[1] for line in lines)
         return {key for subject in subjects for key in re.split(", | and ", subject)}
 
@@ -71,6 +71,14 @@ def test_exactly_the_unused_keys_are_named(named, flags, expected):
 def test_keys_that_lists_do_not_use(named):
     flags = "bounds.risk=true data.intercept=true"
     assert named(flags, kind="lists") == {"bounds.risk", "data.intercept"}
+
+
+def test_keys_that_a_format_does_not_use(named):
+    flags = "experiment=predict predict.model=m data.test=a data.label=y data.index_base=0"
+    assert named(flags, "", form="LIBSVM") == {"data.label"}
+    assert named(flags, "", form="npz") == {"data.index_base"}
+    assert named("data.sheet=2") == {"data.sheet"}
+    assert not named("data.sheet=2 sweep.data.train=a.csv,b.xlsx")
 
 
 def test_what_a_flag_makes_meaningless_is_named_unless_it_is_a_default(named):
