@@ -83,7 +83,8 @@ def _baselines(points: pd.DataFrame, baseline: Mapping[str, Any]) -> np.ndarray:
     applies = others != ""
     for axes in dict.fromkeys(map(tuple, applies[is_base])):
         values = list(map(tuple, others[:, list(axes)]))
-        index = {values[at]: at for at in np.flatnonzero(is_base & (applies == axes).all(axis=1))}
+        alike = np.flatnonzero(is_base & (applies == axes).all(axis=1))
+        index = {values[at]: int(at) for at in alike}
         base = np.where(base < 0, [index.get(value, -1) for value in values], base)
     return np.where(is_base, -1, base)
 
