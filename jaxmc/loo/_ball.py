@@ -38,6 +38,12 @@ def certified_ball(problem: Problem, full: Certificate, row: Array, refitted: Ce
     return ball._replace(final=refitted.at_floor)
 
 
+def guessed_ball(scores: Array) -> Ball:
+    """Estimated scores (..., c), of which nothing is proved. A row with a NaN has no estimate."""
+    unknown = jnp.full(scores.shape[:-1], jnp.inf, scores.dtype)
+    return Ball(Reading(scores, unknown, {}), jnp.zeros_like(unknown), unknown, unknown < 0)
+
+
 def meets_need(problem: Problem, row: Array, reading: Reading, score_tol: Array) -> Array:
     """Whether one row's scores are within `score_tol`, and its prediction is certified."""
     return (reading.score_error <= score_tol) & problem.is_certified(row, reading)

@@ -21,6 +21,7 @@ from jaxmc.solvers import Solution, Solver, Status, _loop
 
 # The share of the tolerance that the full solution's own error may use up.
 _POLISH = 0.1
+NEEDS = ("scores", "predictions", "estimates")
 
 
 def leave_one_out(
@@ -45,6 +46,7 @@ def leave_one_out(
         rows: the indices to leave out, one at a time; by default all.
         need: "scores" certifies each row's prediction, and each difference of its scores to
             within `score_tol`. "predictions" certifies the prediction alone, which is faster.
+            "estimates" makes no refit: it estimates the scores, with true but wide bounds.
         score_tol: by default 1e-2 in float64 and 0.5 in float32.
         solver: a solver for the polish and for every refit. The default is far faster, because
             its refits share work.
@@ -56,12 +58,11 @@ def leave_one_out(
     if _inputs.is_traced(jax.tree.leaves((problem, solution, rows, score_tol, max_steps))):
         raise ValueError("leave_one_out cannot be traced: under jit or vmap use jaxmc.loo.refit")
     rows = _checked_rows(rows, problem.num_rows)
-    if need not in ("scores", "predictions"):
-        raise ValueError(f'need must be "scores" or "predictions", but got {need!r}')
+    require_need(need)
     score_tol = np.asarray(resolve_score_tol(problem, score_tol))
     journal = journal or Journal()
     if journal.solution is None:
-        solution, full = polish(problem, solution, score_tol, solver, max_steps)
+        solution, full = polish(problem, solution, score_tol, solver, max_steps, need)
         solution = journal.begin(solution)
     else:
         solution, full = (
@@ -72,11 +73,18 @@ def leave_one_out(
     if need == "predictions":
         score_tol = np.full_like(score_tol, np.inf)
     method, max_steps = resolve(problem, solver, max_steps)
-    share_work = solver is None and bool(np.isfinite(solution.gap))
-    options = Options(method, score_tol, max_steps, share_work)
+    refits = need != "estimates"
+    share_work = (solver is None or not refits) and bool(np.isfinite(solution.gap))
+    options = Options(method, score_tol, max_steps, share_work, not refits, refits)
     distinct, index = np.unique(rows, return_inverse=True)
     ledger = _leave_out(problem, full, options, distinct, np.bincount(index), journal, progress)
-    return summarize(problem, ledger, index, rows, solution)
+    return summarize(problem, ledger, index, rows, solution, need)
+
+
+def require_need(need: str) -> None:
+    """Refuses an unknown one."""
+    if need not in NEEDS:
+        raise ValueError(f'need must be "scores", "predictions" or "estimates", but got {need!r}')
 
 
 def polish(
@@ -85,14 +93,18 @@ def polish(
     score_tol: ArrayLike | None,
     solver: Solver | None,
     max_steps: ArrayLike | None,
+    need: str = "scores",
 ) -> tuple[Solution, Certificate]:
-    """The full solution, as precise as screening for this tolerance needs it."""
+    """The full solution, as precise as screening for this tolerance needs it. For estimates, an
+    ordinary fit is enough."""
     require_uniqueness(problem)
     method, max_steps = resolve(problem, solver, max_steps)
     start = _loop.starting_point(problem, solution)
     require_convexity(solution is None or solution.status != int(Status.NOT_CONVEX))
     tol = np.array(_loop.default_tol(problem), problem.dtype)
     score_tol = np.array(_POLISH * resolve_score_tol(problem, score_tol), problem.dtype)
+    if need == "estimates":
+        score_tol = np.full_like(score_tol, np.inf)
     with one_blas_thread():
         solution, full = _loop.solve_to(problem, method, *start, tol, score_tol, max_steps)
         require_convexity(full.convex)
@@ -109,7 +121,7 @@ def settle(run: Run, closed: Callable[[np.ndarray], Any] = len) -> None:
 
         for index, results in in_chunks(kernel, work.index, work.size, work.threads):
             balls, more = results if work.review else (results, None)
-            ended = ledger.improve(index, balls, stage.name, stage.refits)
+            ended = ledger.improve(index, balls, stage.name, stage.refits, stage.guesses)
             if work.review:
                 work.review(index, more)
             if len(ended):
@@ -117,7 +129,8 @@ def settle(run: Run, closed: Callable[[np.ndarray], Any] = len) -> None:
 
     with one_blas_thread():
         for stage in STAGES:
-            if ledger.is_open.any() and stage.applies(run):
+            allowed = run.options.refits or not stage.refits
+            if allowed and ledger.is_open.any() and stage.applies(run):
                 for work in stage.passes(run):
                     work_off(stage, work)
     if ledger.is_open.any():

@@ -21,11 +21,13 @@ STAGE_NAMES = (
     "shared_ascent",
     "refit",
 )
-_NOT_DETAILS = {"rows", "device", "converged", "refitted", "stage", *Ball._fields, *Reading._fields}
+_NOT_DETAILS = {"rows", "device", "converged", "refitted", "stage", "estimate"}
+_NOT_DETAILS |= {*Ball._fields, *Reading._fields}
 
 
 class Ledger:
     """Takes balls from any stage, keeps the smallest, and knows which questions are still open.
+    Apart from the ball, it keeps the latest estimate of each question's scores.
 
     Its methods take the positions of questions.
     """
@@ -33,12 +35,20 @@ class Ledger:
     def __init__(self, problem: Problem, scored: np.ndarray, score_tol: np.ndarray) -> None:
         self._problem, self._scored, self._score_tol = problem, scored, score_tol
         self._balls: Any = None
+        self._estimates: np.ndarray | None = None
         self.is_open = np.ones(len(scored), bool)
         self.refitted = np.zeros(len(scored), bool)
         self.stages = np.zeros(len(scored), np.int8)
 
     def balls(self, index: np.ndarray) -> Ball:
         return jax.tree.map(lambda field: field[index], self._balls)
+
+    def estimates(self, index: np.ndarray) -> np.ndarray:
+        """The best guess at the scores: the estimate if there is one, or else the ball's centre."""
+        centers = self._balls.reading.scores[index]
+        if self._estimates is None:
+            return centers
+        return np.where(np.isnan(self._estimates[index]), centers, self._estimates[index])
 
     def pending(self) -> np.ndarray:
         """The open questions, from the smallest ball up, so that lanes end together."""
@@ -56,7 +66,9 @@ class Ledger:
         """Whether they meet the need."""
         return self.certified(index, reading) & (reading.score_error <= self._score_tol)
 
-    def improve(self, index: np.ndarray, balls: Ball, stage: str, refits: bool) -> np.ndarray:
+    def improve(
+        self, index: np.ndarray, balls: Ball, stage: str, refits: bool, guesses: bool = False
+    ) -> np.ndarray:
         """Keeps each ball that is the first, meets the need or is smaller than the best so far.
         Returns the questions that this closes."""
         self._make_room(balls)
@@ -64,6 +76,14 @@ class Ledger:
         smaller = balls.reading.score_error < self._balls.reading.score_error[index]
         better = converged | smaller | (self.stages[index] == 0)
         self._write(index[better], jax.tree.map(lambda field: field[better], balls))
+        if self._estimates is not None:
+            # Moving the centre of a ball that meets a tolerance could only spoil it.
+            precise = converged & np.isfinite(self._score_tol)
+            self._estimates[index[better & (precise | refits)]] = np.nan
+        if guesses:
+            finite = np.isfinite(balls.reading.scores).all(-1)
+            self._write_estimates(index[finite], balls.reading.scores[finite])
+            better |= finite
         self.stages[index[better]] = STAGE_NAMES.index(stage)
         self.refitted[index] |= refits
         return self.close(index[converged | balls.final])
@@ -77,6 +97,8 @@ class Ledger:
     def record(self, index: np.ndarray) -> dict[str, np.ndarray]:
         """The stored form of some closed questions."""
         (scores, score_error, details), distance, distance_error, final = self.balls(index)
+        if self._estimates is not None:
+            details = details | {"estimate": self._estimates[index]}
         return details | {
             "scores": scores,
             "score_error": score_error,
@@ -94,6 +116,8 @@ class Ledger:
         balls = Ball(reading, record["distance"], record["distance_error"], index >= 0)
         self._make_room(balls)
         self._write(index, balls)
+        if "estimate" in record:
+            self._write_estimates(index, record["estimate"])
         self.refitted[index] = record["refitted"]
         for code, name in enumerate(STAGE_NAMES if "stage" in record else ()):
             self.stages[index[record["stage"] == name]] = code
@@ -103,6 +127,11 @@ class Ledger:
         if self._balls is None:
             count = len(self._scored)
             self._balls = jax.tree.map(lambda a: np.zeros((count, *a.shape[1:]), a.dtype), like)
+
+    def _write_estimates(self, index: np.ndarray, scores: np.ndarray) -> None:
+        if self._estimates is None:
+            self._estimates = np.full_like(self._balls.reading.scores, np.nan)
+        self._estimates[index] = scores
 
     def _write(self, index: np.ndarray, balls: Ball) -> None:
         jax.tree.map(lambda field, new: field.__setitem__(index, new), self._balls, balls)

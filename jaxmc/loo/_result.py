@@ -43,7 +43,7 @@ class LeaveOneOut:
     converged: np.ndarray
     """Whether the row met the need."""
     refitted: np.ndarray
-    """False where screening sufficed. The estimates are then only the centre of a ball."""
+    """False where no refit was tried. The scores are then only a point of a wide ball."""
     error: float
     """The weighted error rate of `prediction`; NaN if the rows have no weight."""
     error_interval: tuple[float, float]
@@ -55,7 +55,7 @@ class LeaveOneOut:
 
     @property
     def stage(self) -> np.ndarray:
-        """The name of the stage that gave each row its bounds."""
+        """The name of the stage that last gave each row its bounds or its estimate."""
         index = np.zeros(len(self.rows), int) if self.stage_index is None else self.stage_index
         return np.array(STAGE_NAMES)[index]
 
@@ -84,6 +84,11 @@ def _read_scores(problem: FlatProblem, scores: Array, score_error: Array) -> tup
     return margin, loss.value(violations), loss.value_error(violations, score_error)
 
 
+def _predict(problem: FlatProblem, rows: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    mask = True if problem.mask is None else np.asarray(problem.mask)[rows]
+    return np.where(mask, scores, -np.inf).argmax(-1)
+
+
 def _flat_details(problem: FlatProblem, rows: np.ndarray, reading: Reading) -> dict[str, Any]:
     # Arrays of all rows share one compilation.
     scores, errors = (
@@ -92,29 +97,58 @@ def _flat_details(problem: FlatProblem, rows: np.ndarray, reading: Reading) -> d
     )
     scores[rows], errors[rows] = reading.scores, reading.score_error
     margin, loss, loss_error = (np.asarray(a)[rows] for a in _read_scores(problem, scores, errors))
-    mask = True if problem.mask is None else np.asarray(problem.mask)[rows]
-    prediction = np.where(mask, reading.scores, -np.inf).argmax(-1)
+    prediction = _predict(problem, rows, reading.scores)
     return {"margin": margin, "loss": loss, "loss_error": loss_error, "prediction": prediction}
 
 
+def _recentered(ball: Reading, scores: np.ndarray) -> Reading:
+    """The same knowledge, stated about other scores."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        moved, eps = scores - ball.scores, np.finfo(scores.dtype).eps
+        error = (ball.score_error + np.ptp(moved, axis=-1) + 2 * eps * abs(moved).max(-1)) * (
+            1 + 4 * eps
+        )
+    return Reading(scores, np.where(moved.any(-1), error, ball.score_error), {})
+
+
+def _into_ball(ball: Reading, estimates: np.ndarray) -> np.ndarray:
+    """Draws each estimate toward the ball's centre, until it is inside."""
+    with np.errstate(invalid="ignore", divide="ignore"):
+        moved = estimates - ball.scores
+        share = (ball.score_error / np.ptp(moved, axis=-1))[:, None]
+        return np.where(share < 1, ball.scores + share * moved, estimates)
+
+
 def summarize(
-    problem: Problem, ledger: Ledger, index: np.ndarray, rows: np.ndarray, solution: Solution
+    problem: Problem,
+    ledger: Ledger,
+    index: np.ndarray,
+    rows: np.ndarray,
+    solution: Solution,
+    need: str,
 ) -> LeaveOneOut:
     """The result for the closed questions at `index`, which are about these rows."""
     reading, distance, distance_error, _ = ledger.balls(index)
-    fields = (
-        _flat_details(problem, rows, reading)
-        if isinstance(problem, FlatProblem)
-        else reading.details
-    )
+    certified, converged = ledger.certified(index, reading), ledger.converged(index, reading)
+    if isinstance(problem, FlatProblem):
+        scores = _into_ball(reading, ledger.estimates(index))
+        # At the ball's edge, rounding could change a prediction that the ball proves.
+        changed = _predict(problem, rows, scores) != _predict(problem, rows, reading.scores)
+        scores = np.where((certified & changed)[:, None], reading.scores, scores)
+        reading = _recentered(reading, scores)
+        fields = _flat_details(problem, rows, reading)
+    else:
+        fields = reading.details
+    if need == "estimates":
+        converged = np.isfinite(reading.scores).reshape(len(rows), -1).all(1)
     fields = fields | {
         "rows": rows,
         "scores": reading.scores,
         "score_error": reading.score_error,
         "distance": distance,
         "distance_error": distance_error,
-        "certified": ledger.certified(index, reading),
-        "converged": ledger.converged(index, reading),
+        "certified": certified,
+        "converged": converged,
         "refitted": ledger.refitted[index],
         "stage_index": ledger.stages[index],
         "solution": solution,

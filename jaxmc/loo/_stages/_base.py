@@ -25,6 +25,11 @@ class Options(NamedTuple):
     max_steps: Array
     share_work: bool
     """False if the user chose the solver, or if the full fit failed."""
+    estimates: bool = False
+    """Whether rows may end without a refit that they need, so that estimates are worth their cost:
+    with `need="estimates"`, or under a time limit."""
+    refits: bool = True
+    """False with `need="estimates"`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +80,9 @@ class Stage(abc.ABC):
     name: ClassVar[str]
     refits: ClassVar[bool] = True
     """False for a screen, which makes no pass over the data for each question."""
+    guesses: ClassVar[bool] = False
+    """Whether the scores of its balls are estimates worth keeping, whatever their bounds. A stage
+    that proves nothing returns `guessed_ball`, and applies only if `options.estimates`."""
 
     @abc.abstractmethod
     def applies(self, run: Run) -> bool:

@@ -58,7 +58,7 @@ class ListNewtonScreen(Stage):
         return narrow and bool(run.shared(_make_metric).error < 0.1)
 
     def passes(self, run: Run) -> Iterator[Pass]:
-        problem, width, (_, score_tol, max_steps, _) = (
+        problem, width, (_, score_tol, max_steps, *_) = (
             run.problem,
             run.problem.features.width,
             run.options,

@@ -42,7 +42,7 @@ class QuasiNewton(Stage):
         return run.is_plain(MaxEnt) and _dense.can_store(run.problem)
 
     def passes(self, run: Run) -> Iterator[Pass]:
-        problem, lanes, (_, score_tol, max_steps, _) = (
+        problem, lanes, (_, score_tol, max_steps, *_) = (
             run.problem,
             _count_lanes(run.problem),
             run.options,

@@ -50,7 +50,7 @@ class SharedAscent(Stage):
         return serial and run.ledger.is_open.sum() >= _LANES and _count_threads(run) > 0
 
     def passes(self, run: Run) -> Iterator[Pass]:
-        problem, (method, score_tol, max_steps, _) = run.problem, run.options
+        problem, (method, score_tol, max_steps, *_) = run.problem, run.options
         pending, threads = run.ledger.pending(), _count_threads(run)
         # Rows of one class disturb the same rows and classes, so their lanes have most in common.
         labels = np.asarray(problem.labels)[run.questions.scored[pending]]

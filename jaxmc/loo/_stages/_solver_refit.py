@@ -24,7 +24,7 @@ class SolverRefit(Stage):
         return True
 
     def passes(self, run: Run) -> Iterator[Pass]:
-        problem, (method, score_tol, max_steps, _) = run.problem, run.options
+        problem, (method, score_tol, max_steps, *_) = run.problem, run.options
         if not isinstance(problem, FlatProblem):
             lanes, size, threads = 1, 1, count_threads(problem)
         elif on_cpu(problem) and isinstance(method, Relay | CoordinateAscent):
