@@ -8,8 +8,10 @@ from jaxmc import _inputs
 from jaxmc._part import Part, validated
 from jaxmc.checks._kernel import check_kernel
 from jaxmc.checks._loss import check_loss, reads_costs
+from jaxmc.checks._regularizer import check_regularizer
 from jaxmc.kernels import Kernel
 from jaxmc.losses import Loss
+from jaxmc.regularizers import Regularizer
 from jaxmc.solvers import Solver
 from jaxmc.solvers._check import check_solver
 
@@ -23,7 +25,8 @@ def check(
         part: a loss, a regulariser, a kernel or a solver.
         num_classes: the number of classes to try it with.
         dtype: the precision; by default float64 if JAX has it enabled.
-        x: for a kernel, the rows to try it on; by default four features from 0 to 2.
+        x: for a kernel, the rows to try it on; by default four features from 0 to 2. A
+            regulariser is tried with as many features.
 
     Raises:
         ValueError: naming the method, the property that it lacks, and a counter-example.
@@ -42,6 +45,9 @@ def check(
         if reads_costs(loss):
             cost = rng.choice([0, 0.1, 0.5, 1, 3], (64, num_classes)).astype(dtype)
             check_loss(loss, num_classes, dtype, cost)
+    elif isinstance(part, Regularizer):
+        width = 4 if x is None else np.shape(x)[-1]
+        check_regularizer(validated(part, dtype), (width, num_classes), dtype)
     elif isinstance(part, Kernel):
         rows = rng.uniform(0, 2, (64, 4)) if x is None else x
         with jax.ensure_compile_time_eval():

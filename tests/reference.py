@@ -405,7 +405,7 @@ def exact_solver(case):
         full = newton(case, None if case.norm_order == 2 else cvxpy_solver(case)(case.weights))
         return lambda weights: newton(case.but(weights=weights), full)
     solve = cvxpy_solver(case)
-    if case.loss is COMPOSITE and case.norm_order == 2:
+    if case.loss is COMPOSITE and case.norm_order == 2 and not case.l1_ratio:
         return lambda weights: least_squares(case.but(weights=weights), solve(weights))
     return solve
 

@@ -25,9 +25,9 @@ from jaxmc.features._sparse import Sparse
 from jaxmc.kernels import Kernel, as_kernel
 from jaxmc.losses import Loss
 from jaxmc.problems._labels import as_classes, text_labels
-from jaxmc.problems.flat._problem import FlatProblem
+from jaxmc.problems.flat._problem import FlatProblem, require_pairing
 from jaxmc.regularizers import BlockNorm, Regularizer
-from jaxmc.regularizers._block_norm import Euclidean, has_beta_form
+from jaxmc.regularizers._block_norm import has_beta_form
 
 # From this share of non-zeros, a dense matrix takes little more room, and is much faster.
 _DENSE_SHARE = 1 / 3
@@ -132,17 +132,8 @@ def make_problem(
 
     weights = _inputs.non_negative(weights, "weights", dtype)
     lam, loss = _regularization(lam, C, num_rows, dtype), validated(loss, dtype)
-    regularizer = regularizer.validated(dtype)
-    if kernel is not None and not regularizer.blockwise:
-        raise ValueError(
-            f"{type(regularizer).__name__} takes no kernel: a kernel gives only the lengths of the "
-            "class blocks, and this regularizer is not blockwise. Leave out one of the two."
-        )
-    if loss.centered and type(regularizer) is not Euclidean:
-        raise ValueError(
-            "LeeLinWahba needs norm_order 2 and no other regularizer: only there does centring the "
-            "dual give parameters that sum to zero. Every other loss takes any of them."
-        )
+    regularizer = validated(regularizer, dtype)
+    require_pairing(regularizer, loss, kernel is not None)
     if loss.centered and mask is not None:
         raise ValueError(
             "LeeLinWahba takes no mask: with one, a misclassified row can have zero loss. "

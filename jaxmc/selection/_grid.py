@@ -25,7 +25,9 @@ class Point(NamedTuple):
     def of(self, problem: FlatProblem) -> FlatProblem:
         """The problem that `make_problem` gives at this point."""
         lam = _regularization(None, self.C, problem.num_rows, problem.dtype)
-        regularizer = BlockNorm(self.norm_order).validated(problem.dtype)
+        regularizer = problem.regularizer
+        if problem.block_normed:
+            regularizer = BlockNorm(self.norm_order).validated(problem.dtype)
         return dataclasses.replace(problem, lam=jax.device_put(lam), regularizer=regularizer)
 
     def like(self, problem: FlatProblem) -> FlatProblem:
@@ -33,7 +35,7 @@ class Point(NamedTuple):
 
         Not in float32, where the general kind's certificate would leave rows undecided at p = 2.
         """
-        if problem.euclidean or not is_double(problem.dtype):
+        if problem.euclidean or not problem.block_normed or not is_double(problem.dtype):
             return self.of(problem)
         order = jax.device_put(np.asarray(self.norm_order, problem.dtype))
         return dataclasses.replace(self.of(problem), regularizer=BlockNorm(order))

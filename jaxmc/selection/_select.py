@@ -14,6 +14,9 @@ from jaxmc.loo._lanes import one_blas_thread
 from jaxmc.loo._refit import require_uniqueness
 from jaxmc.losses import Loss
 from jaxmc.models._model import make_model
+from jaxmc.problems._make_problem import chosen_regularizer
+from jaxmc.regularizers import Regularizer
+from jaxmc.regularizers._block_norm import has_beta_form
 from jaxmc.selection._folds import assign_folds, cross_validate
 from jaxmc.selection._grid import Point, automatic_values, checked_values, make_path
 from jaxmc.selection._leave_one_out import leave_each_out
@@ -35,7 +38,8 @@ def select(
     *,
     loss: Loss,
     C: Any = None,
-    norm_order: Any = 2.0,
+    norm_order: Any = None,
+    regularizer: Regularizer | None = None,
     folds: Any = None,
     seed: int = 0,
     validation: Any = None,
@@ -65,7 +69,8 @@ def select(
         y: labels of any kind. Integers from 0 are the classes' indices. Others are sorted, and
             become `model.labels`.
         C: the values to try. By default 11, over five decades that suit the features' size.
-        norm_order: one value, or those to try with every C.
+        norm_order: one value, or those to try with every C. By default 2.
+        regularizer: one to use at every C, in place of `norm_order`.
         folds: the number of stratified folds, or an integer for each row that names its fold.
         seed: shuffles the rows before they are dealt into folds.
         validation: `(x, y)`, `(x, y, weights)` or `(x, y, weights, mask)`, with raw features.
@@ -84,7 +89,9 @@ def select(
     Warns:
         SelectionWarning: if the choice is at the edge of the grid, or a fit did not converge.
     """
-    if _inputs.is_traced(jax.tree.leaves((C, norm_order, loss))) or _inputs.is_traced(x):
+    if _inputs.is_traced(jax.tree.leaves((C, norm_order, regularizer, loss))) or _inputs.is_traced(
+        x
+    ):
         raise ValueError("select cannot be traced: under jit or vmap use jaxmc.solve")
     if folds is not None and validation is not None:
         raise ValueError("give folds or validation, not both")
@@ -94,10 +101,14 @@ def select(
         tol = float(_inputs.as_scalar(tol, "tol", float, positive=False))
         _inputs.require(tol >= 0, "tol", "non-negative", tol)
     values = None if C is None else checked_values(C, "C")
-    orders = checked_values(norm_order, "norm_order")
+    regularizer = chosen_regularizer(norm_order, regularizer)
+    orders = checked_values(regularizer.norm_order, "norm_order")
     options = {"mask": mask, "cost": cost, "class_cost": class_cost, "num_classes": num_classes}
     # Whatever refuses a norm_order refuses the least.
-    options |= {"loss": loss, "norm_order": orders[0], "gram_budget": gram_budget}
+    options |= (
+        {"norm_order": orders[0]} if has_beta_form(regularizer) else {"regularizer": regularizer}
+    )
+    options |= {"loss": loss, "gram_budget": gram_budget}
     tables = _names.frames(x=x, mask=mask, cost=cost)
     _names.warn_of_row_order(**tables, y=y, weights=weights, folds=folds)
     training = Training(x, y, weights, class_weight, scaling, intercept, kernel, **options)

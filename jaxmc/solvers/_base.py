@@ -34,8 +34,8 @@ class Status(enum.IntEnum):
             "This precision cannot prove more: loosen the tolerance, or use float64.",
             "A value overflowed: lower the learning rate, or scale the features.",
             (
-                "Nothing is proved: a loss must be convex and agree with its dual, and a kernel "
-                "positive semidefinite."
+                "Nothing is proved: a loss and a regulariser must be convex and agree with their "
+                "duals, and a kernel positive semidefinite."
             ),
         )[self]
 

@@ -127,8 +127,9 @@ def _certify(
     if near_floor is not None:
         near = terms.gap <= 1000 * terms.allowance
         terms = when(near, lambda _: near_floor(problem, violations, error), terms)
-    if problem.passed is not None:
-        terms = terms._replace(convex=terms.convex & problem.passed)
+    for passed in problem.passed, problem.regularizer_passed:
+        if passed is not None:
+            terms = terms._replace(convex=terms.convex & passed)
     losses = problem.row_loss.value(violations)
     if problem.block_normed:
         return _by_residual(problem, params, scores, terms, losses)

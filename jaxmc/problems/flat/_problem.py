@@ -17,8 +17,9 @@ from jax import Array
 
 from jaxmc._numerics.pytree import HOST_ONLY, register_variant
 from jaxmc._numerics.rounding import gamma, root, row_roundings, underflow
-from jaxmc._part import is_own
+from jaxmc._part import is_own, validated
 from jaxmc.checks._loss import check_loss, reads_costs
+from jaxmc.checks._regularizer import check_regularizer
 from jaxmc.features._base import Features
 from jaxmc.features._joint import Joint
 from jaxmc.losses._base import Loss, among_rivals, is_label, less_mean, relative_scores
@@ -50,13 +51,38 @@ class FlatProblem(Problem):
     """The user's label of each class, where y held other labels than the classes' indices."""
     passed: Array | None = dataclasses.field(default=None, kw_only=True)
     """Whether a user's loss with traced numbers passed its check. Nothing is proved if not."""
+    regularizer_passed: Array | None = dataclasses.field(default=None, kw_only=True)
+    """The same for a user's regulariser."""
     # `dataclasses.replace` passes on every attribute, and so through this one the original.
     original: dataclasses.InitVar[Any] = dataclasses.field(
         default=property(lambda self: self), kw_only=True
     )
 
     def __post_init__(self, original: Any) -> None:
-        """Checks a user's loss, whether it came from `make_problem` or was swapped in."""
+        """Checks a user's parts, whether they came from `make_problem` or were swapped in."""
+        self._check_loss(original)
+        self._check_regularizer(original)
+
+    def _check_regularizer(self, original: Any) -> None:
+        regularizer, loss, features = self.regularizer, self.loss, self.features
+        if not (isinstance(regularizer, Regularizer) and isinstance(loss, Loss)):
+            return
+        if not isinstance(self.weights, Array | np.ndarray):
+            return
+        require_pairing(regularizer, loss, features.implicit)
+        if isinstance(original, FlatProblem) and regularizer is original.regularizer:
+            return
+        passed = None
+        if not self.block_normed:
+            regularizer = validated(regularizer, self.dtype)
+            object.__setattr__(self, "regularizer", regularizer)
+        if not is_own(regularizer):
+            # With a kernel it sees one row, which `blockwise` is tested on.
+            shape = (4, self.num_classes) if features.implicit else self.params_shape
+            passed = check_regularizer(regularizer, shape, self.dtype)
+        object.__setattr__(self, "regularizer_passed", passed)
+
+    def _check_loss(self, original: Any) -> None:
         if isinstance(original, FlatProblem) and self.loss is original.loss:
             # With new labels, the costs are some rows of the old ones.
             recosted = self.cost is not original.cost and self.labels is original.labels
@@ -249,3 +275,17 @@ class FlatProblem(Problem):
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """Pickles of format 1 name the regulariser with an underscore."""
         vars(self).update({name.lstrip("_"): value for name, value in fields.items()})
+
+
+def require_pairing(regularizer: Regularizer, loss: Loss, has_kernel: bool) -> None:
+    """Refuses a regulariser that has no certificate with this loss, or with a kernel."""
+    if has_kernel and not regularizer.blockwise:
+        raise ValueError(
+            f"{type(regularizer).__name__} takes no kernel: a kernel gives only the lengths of the "
+            "class blocks, and this regularizer is not blockwise. Leave out one of the two."
+        )
+    if loss.centered and type(regularizer) is not Euclidean:
+        raise ValueError(
+            "LeeLinWahba needs norm_order 2 and no other regularizer: only there does centring the "
+            "dual give parameters that sum to zero. Every other loss takes any of them."
+        )
