@@ -72,8 +72,10 @@ class _Values:
 @functools.lru_cache(64)
 def _run_once(trials: Any, structure: Any, values: _Values) -> None:
     arguments = structure.unflatten(values.leaves)
-    # A call of `trials` itself would become a part of any trace that is under way.
-    require(arguments[0], *trials.lower(*arguments).compile()(*arguments))
+    # A call of `trials` itself would become a part of any trace that is under way. It runs on
+    # little data, so optimising its machine code would take longer than it saves.
+    compiled = trials.lower(*arguments).compile({"xla_backend_optimization_level": 0})
+    require(arguments[0], *compiled(*arguments))
 
 
 def require(part: Part, *trials: Trial) -> None:

@@ -93,6 +93,11 @@ def negative_entropy(dual: Array) -> Array:
     return rivals + (1 - total) * accurate_log1p(-jnp.where(total < 1, total, 0))
 
 
+def _zeros_like(values: Array) -> Array:
+    # XLA would evaluate a loss of constants while compiling, which it does very slowly.
+    return jax.lax.optimization_barrier(jnp.zeros_like(values))
+
+
 class Loss(Part):
     """A convex, non-negative loss of one row's violations, which rises with each of them.
 
@@ -182,7 +187,7 @@ class Loss(Part):
         """A bound on |Ω|, plus its change for each unit of relative error in the dual, plus any
         constants that `value` or `potential` adds and takes away again."""
         # ln(1 + x), for one, is off by a rounding of 1, however small x is.
-        constants = 1 + self.value(jnp.zeros_like(dual))
+        constants = 1 + self.value(_zeros_like(dual))
         if not self.has_dual:
             return constants
         shrink = gamma(row_roundings(dual.shape[-1]), dual.dtype)
@@ -196,7 +201,7 @@ class Loss(Part):
         raised = jnp.where(violations == -jnp.inf, -jnp.inf, violations + error[..., None])
         highest = self.value(raised)
         # The difference below has the errors of two values, and `value` has its own.
-        size = highest + self.potential_size(jnp.zeros_like(violations))
+        size = highest + self.potential_size(_zeros_like(violations))
         rounding = gamma(6 * violations.shape[-1] + 100, violations.dtype) * size
         return highest - self.value(violations) + rounding
 

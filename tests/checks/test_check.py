@@ -213,6 +213,16 @@ def test_traced_numbers_are_checked_in_the_trace(swapped):
     assert faulty == np.inf
 
 
+def test_a_failed_trace_proves_nothing_even_at_the_optimum():
+    problem = CASE.problem()
+    solution, failed = jaxmc.solve(problem), problem.but(passed=jnp.array(False))
+    refit = jaxmc.loo.refit(failed, solution, 3, score_tol=100.0)
+    assert not refit.converged
+    assert refit.gap == np.inf
+    with pytest.raises(ValueError, match="convex"):
+        jaxmc.leave_one_out(failed, solution)
+
+
 def test_the_certificate_refutes_a_loss_that_came_in_unchecked():
     problem = CASE.but(loss=Widened()).problem()
     bound = problem.loss.bound

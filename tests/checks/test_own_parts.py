@@ -78,6 +78,17 @@ def test_a_kernel_agrees_with_its_matrix():
     np.testing.assert_allclose(scores, matrix @ solution.params, atol=1e-12)
 
 
+@pytest.mark.filterwarnings("ignore:the best C")
+@pytest.mark.parametrize("way", ["leave_one_out", "folds", "validation"])
+def test_select_scores_a_loss_as_it_does_the_same_one_of_ours(way):
+    held_out = {"folds": {"folds": 3}, "validation": {"validation": (-CASE.x[::-1], CASE.y)}}
+    own, ours = (
+        jaxmc.selection.select(CASE.x, CASE.y, loss=loss, C=[0.1, 1], **held_out.get(way, {}))
+        for loss in (TopK(1), jaxmc.MaxHinge())
+    )
+    np.testing.assert_array_equal(own.table["error"], ours.table["error"])
+
+
 def test_the_estimator_is_cloned_searched_and_pickled():
     estimator = clone(jaxmc.sklearn.Classifier(TopK()))
     search = GridSearchCV(estimator, {"C": [0.1, 1.0]}, cv=2, error_score="raise")
