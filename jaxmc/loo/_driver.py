@@ -1,6 +1,9 @@
 """The one driver: polish the full solution, then run each stage over the open questions."""
 
-from collections.abc import Callable
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -10,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxmc import _inputs
 from jaxmc.loo._journal import Journal, Record, Send
 from jaxmc.loo._lanes import in_chunks, one_blas_thread
-from jaxmc.loo._ledger import Ledger
+from jaxmc.loo._ledger import STAGE_NAMES, Ledger
 from jaxmc.loo._questions import Questions
 from jaxmc.loo._refit import require_convexity, require_uniqueness, resolve, resolve_score_tol
 from jaxmc.loo._result import LeaveOneOut, summarize
@@ -33,6 +36,7 @@ def leave_one_out(
     score_tol: ArrayLike | None = None,
     solver: Solver | None = None,
     max_steps: ArrayLike | None = None,
+    max_seconds: float | None = None,
     progress: Callable[[int, int], Any] | None = None,
     journal: Journal | None = None,
 ) -> LeaveOneOut:
@@ -51,12 +55,15 @@ def leave_one_out(
         solver: a solver for the polish and for every refit. The default is far faster, because
             its refits share work.
         max_steps: the cap on the steps of the polish and of each attempt at a refit.
+        max_seconds: refitting stops about this long after the call. The full fit and the estimates
+            are always finished, so every row has scores and true bounds.
         progress: called with the number of finished rows and the total, as they finish.
         journal: a `jaxmc.loo.Journal`, to save finished rows, resume from them, or spread the
             work over devices.
     """
     if _inputs.is_traced(jax.tree.leaves((problem, solution, rows, score_tol, max_steps))):
         raise ValueError("leave_one_out cannot be traced: under jit or vmap use jaxmc.loo.refit")
+    deadline = time.monotonic() + _checked_seconds(max_seconds)
     rows = _checked_rows(rows, problem.num_rows)
     require_need(need)
     score_tol = np.asarray(resolve_score_tol(problem, score_tol))
@@ -75,7 +82,8 @@ def leave_one_out(
     method, max_steps = resolve(problem, solver, max_steps)
     refits = need != "estimates"
     share_work = (solver is None or not refits) and bool(np.isfinite(solution.gap))
-    options = Options(method, score_tol, max_steps, share_work, not refits, refits)
+    estimates, deadline = not refits or max_seconds is not None, deadline if refits else np.inf
+    options = Options(method, score_tol, max_steps, share_work, estimates, refits, deadline)
     distinct, index = np.unique(rows, return_inverse=True)
     ledger = _leave_out(problem, full, options, distinct, np.bincount(index), journal, progress)
     return summarize(problem, ledger, index, rows, solution, need)
@@ -113,28 +121,59 @@ def polish(
 
 def settle(run: Run, closed: Callable[[np.ndarray], Any] = len) -> None:
     """Closes every question of the run, and calls `closed` with their positions as it goes."""
-    ledger = run.ledger
+    ledger, options = run.ledger, run.options
+    stages = [stage for stage in STAGES if options.refits or not stage.refits]
+    with one_blas_thread():
+        if np.isfinite(options.deadline):
+            # Every row needs its estimate before the time goes to refits.
+            used = _sweep(run, [stage for stage in stages if not stage.refits], closed)
+            stages, ledger.hurried = [stage for stage in stages if stage not in used], True
+            if np.isfinite(options.score_tol):
+                loose = options._replace(score_tol=np.full_like(options.score_tol, np.inf))
+                with ledger.predictions_first():
+                    _sweep(dataclasses.replace(run, options=loose), stages, closed)
+        _sweep(run, stages, closed)
+    if ledger.is_open.any():
+        ledger.cut_short[ledger.is_open] = time.monotonic() >= options.deadline
+        closed(ledger.close(np.flatnonzero(ledger.is_open)))
 
-    def work_off(stage: Stage, work: Pass) -> None:
-        def kernel(index: np.ndarray, count: int) -> Any:
-            return work.kernel(run.questions.take(index), count)
 
-        for index, results in in_chunks(kernel, work.index, work.size, work.threads):
+def _sweep(run: Run, stages: list[Stage], closed: Callable[[np.ndarray], Any]) -> list[Stage]:
+    """Runs those of the stages that apply, and returns them."""
+    used = []
+    for stage in stages:
+        # Without these two kinds, some row would have no bound or no estimate.
+        essential = stage is STAGES[0] or (stage.guesses and not stage.refits)
+        deadline = np.inf if essential else run.options.deadline
+        start = time.monotonic()
+        if run.ledger.is_open.any() and start < deadline and stage.applies(run):
+            used.append(stage)
+            for ended in _work_off(run, stage, deadline):
+                now = time.monotonic()
+                run.ledger.seconds[STAGE_NAMES.index(stage.name)] += now - start
+                start = now
+                if len(ended):
+                    closed(ended)
+    return used
+
+
+def _work_off(run: Run, stage: Stage, deadline: float) -> Iterator[np.ndarray]:
+    """Runs a stage's passes, and yields the questions that each chunk closes."""
+
+    def kernel(work: Pass, index: np.ndarray, count: int) -> Any:
+        return work.kernel(run.questions.take(index), count)
+
+    for work in stage.passes(run):
+        mapped = functools.partial(kernel, work)
+        for index, results in in_chunks(mapped, work.index, work.size, work.threads, deadline):
             balls, more = results if work.review else (results, None)
-            ended = ledger.improve(index, balls, stage.name, stage.refits, stage.guesses)
+            ended = run.ledger.improve(index, balls, stage.name, stage.refits, stage.guesses)
             if work.review:
                 work.review(index, more)
-            if len(ended):
-                closed(ended)
-
-    with one_blas_thread():
-        for stage in STAGES:
-            allowed = run.options.refits or not stage.refits
-            if allowed and ledger.is_open.any() and stage.applies(run):
-                for work in stage.passes(run):
-                    work_off(stage, work)
-    if ledger.is_open.any():
-        closed(ledger.close(ledger.pending()))
+            yield ended
+        if time.monotonic() >= deadline:
+            break
+    yield np.zeros(0, int)
 
 
 def _leave_out(
@@ -149,15 +188,18 @@ def _leave_out(
     """The closed ledger of sorted, distinct rows, each of which was asked for `copies` times."""
     ledger = Ledger(problem, rows, options.score_tol)
 
-    def receive(record: Record) -> None:
+    def receive(record: Record, earlier: bool = False) -> None:
         if not np.isin(record["rows"], rows).all():
             raise ValueError("the journal has rows that were not asked for, so it is another run's")
-        ledger.enter(np.searchsorted(rows, record["rows"]), record)
+        index = np.searchsorted(rows, record["rows"])
+        ledger.enter(index, record)
+        ledger.close(index[~ledger.cut_short[index]] if earlier else index)
         if progress is not None:
             progress(int(copies[~ledger.is_open].sum()), int(copies.sum()))
 
-    for record in journal.records:
-        receive(record)
+    # Of a row's records, the one that finished it must come last.
+    for record in sorted(journal.records, key=lambda record: not np.any(record.get("cut_short"))):
+        receive(record, earlier=True)
     pending = rows[ledger.is_open]
 
     def work(share: slice, device: Any, send: Send) -> None:
@@ -166,12 +208,30 @@ def _leave_out(
         placed = (problem, full) if device is None else jax.device_put((problem, full), device)
         own_ledger = Ledger(problem, own, options.score_tol)
         run = Run(placed[0], placed[1], options, Questions.leaving_out(own), own_ledger)
-        settle(run, lambda index: send({"rows": own[index]} | own_ledger.record(index)))
+        index = np.searchsorted(rows, own)
+        if len(begun := np.flatnonzero(ledger.cut_short[index])):
+            own_ledger.enter(begun, ledger.record(index[begun]))
+            own_ledger.cut_short[:] = False
+
+        def report(index: np.ndarray) -> None:
+            seconds, own_ledger.seconds = own_ledger.seconds, np.zeros_like(own_ledger.seconds)
+            send({"rows": own[index], "stage_seconds": seconds} | own_ledger.record(index))
+
+        settle(run, report)
 
     journal.run(work, receive)
     if ledger.is_open.any():
         raise ValueError(f"the journal's run left {ledger.is_open.sum()} rows undone")
     return ledger
+
+
+def _checked_seconds(max_seconds: Any) -> float:
+    if max_seconds is None:
+        return np.inf
+    seconds = _inputs.as_numbers(max_seconds, "max_seconds")
+    if seconds.ndim or seconds.dtype == bool or not seconds >= 0:
+        raise ValueError(f"max_seconds must be a number, 0 or more, but got {max_seconds!r}")
+    return float(seconds)
 
 
 def _checked_rows(rows: Any, num_rows: int) -> np.ndarray:

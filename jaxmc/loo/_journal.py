@@ -8,7 +8,8 @@ import numpy as np
 from jaxmc.solvers import Solution
 
 Record = Mapping[str, np.ndarray]
-"""Finished rows: their indices under "rows", and arrays that follow them. Workdirs store these."""
+"""Finished rows: their indices under "rows", arrays that follow them, and "stage_seconds", the
+time of each stage since the record before. Workdirs store these."""
 Send = Callable[[Record], Any]
 Work = Callable[[slice, Any, Send], None]
 """`work(share, device, send)` settles a slice of the open rows, and sends each row once."""
@@ -19,7 +20,8 @@ class Journal:
 
     Attributes:
         solution: what an earlier attempt at the same run gave to `begin`. It is used as it is.
-        records: what that attempt finished. Those rows are not computed again.
+        records: what that attempt finished. Those rows are not computed again, unless a time limit
+            had cut them short.
     """
 
     solution: Solution | None = None

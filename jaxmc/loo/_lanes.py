@@ -8,6 +8,7 @@ import collections
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -143,10 +144,39 @@ def in_lanes(lane: Callable[..., Any], inputs: tuple[Any, ...], count: Array, la
     return in_batches(lambda _, given: (None, each_lane(lane)(*given)), None, inputs, count, lanes)
 
 
+class _Pace:
+    """Hands out chunks that should end by a deadline, to judge by the last one that was timed."""
+
+    def __init__(self, rows: np.ndarray, size: int, deadline: float) -> None:
+        self._rows, self._size, self._deadline = rows, size, deadline
+        self._lock, self._last = threading.Lock(), (0, 1.0)
+
+    def has_more(self) -> bool:
+        return len(self._rows) > 0 and time.monotonic() < self._deadline
+
+    def run_next(self, work: Callable[[np.ndarray], Any]) -> Any:
+        """The result of `work` on the next chunk, or None if it is too late for one."""
+        with self._lock:
+            if not self.has_more():
+                return None
+            start, (count, seconds) = time.monotonic(), self._last
+            growth = min(4, (self._deadline - start) / max(seconds, 1e-6))
+            count = int(np.clip(count * growth, 1, self._size))
+            chunk, self._rows = self._rows[:count], self._rows[count:]
+        result = work(chunk)
+        self._last = len(chunk), time.monotonic() - start
+        return result
+
+
 def in_chunks(
-    kernel: Callable[[Any, int], Any], rows: np.ndarray, size: int, threads: int
+    kernel: Callable[[Any, int], Any],
+    rows: np.ndarray,
+    size: int,
+    threads: int,
+    deadline: float = np.inf,
 ) -> Iterator[tuple[np.ndarray, Any]]:
-    """Each chunk of rows, with the NumPy results of `kernel(padded chunk, real length)`."""
+    """Each chunk of rows, with the NumPy results of `kernel(padded chunk, real length)`. Rows that
+    are not reached by the deadline are left out."""
 
     def work(chunk: np.ndarray) -> tuple[np.ndarray, Any]:
         padded = np.pad(chunk.astype(np.int32), (0, size - len(chunk)), "edge")
@@ -154,6 +184,10 @@ def in_chunks(
             results = kernel(padded, len(chunk))
             return chunk, jax.tree.map(lambda result: np.asarray(result)[: len(chunk)], results)
 
+    if np.isfinite(deadline):
+        pace = _Pace(rows, size, deadline)
+        turns = iter(pace.has_more, False)
+        return filter(None, on_threads(lambda _: pace.run_next(work), turns, threads))
     return on_threads(work, (rows[i : i + size] for i in range(0, len(rows), size)), threads)
 
 

@@ -1,5 +1,7 @@
 """The host's account of some questions: the best ball so far for each, and where it came from."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -22,7 +24,7 @@ STAGE_NAMES = (
     "refit",
 )
 _NOT_DETAILS = {"rows", "device", "converged", "refitted", "stage", "estimate"}
-_NOT_DETAILS |= {*Ball._fields, *Reading._fields}
+_NOT_DETAILS |= {"cut_short", "stage_seconds", *Ball._fields, *Reading._fields}
 
 
 class Ledger:
@@ -30,6 +32,11 @@ class Ledger:
     Apart from the ball, it keeps the latest estimate of each question's scores.
 
     Its methods take the positions of questions.
+
+    Attributes:
+        cut_short: the questions that a time limit closed.
+        seconds: the time that each of `STAGE_NAMES` has taken.
+        hurried: whether the time may run out, so that the order of questions matters.
     """
 
     def __init__(self, problem: Problem, scored: np.ndarray, score_tol: np.ndarray) -> None:
@@ -39,6 +46,10 @@ class Ledger:
         self.is_open = np.ones(len(scored), bool)
         self.refitted = np.zeros(len(scored), bool)
         self.stages = np.zeros(len(scored), np.int8)
+        self.cut_short = np.zeros(len(scored), bool)
+        self.seconds = np.zeros(len(STAGE_NAMES))
+        self.hurried = False
+        self._postponed: np.ndarray | None = None
 
     def balls(self, index: np.ndarray) -> Ball:
         return jax.tree.map(lambda field: field[index], self._balls)
@@ -51,11 +62,38 @@ class Ledger:
         return np.where(np.isnan(self._estimates[index]), centers, self._estimates[index])
 
     def pending(self) -> np.ndarray:
-        """The open questions, from the smallest ball up, so that lanes end together."""
+        """The open questions, from the smallest ball up, so that lanes end together. In a hurry,
+        those come first that settle the most weight for their cost."""
         index = np.flatnonzero(self.is_open)
         if self._balls is None:
             return index
-        return index[np.argsort(self._balls.reading.score_error[index], kind="stable")]
+        key = self._balls.reading.score_error[index]
+        if self.hurried:
+            key = -np.asarray(self._problem.weights)[self._scored[index]] / self._cost(index)
+        return index[np.argsort(key, kind="stable")]
+
+    def _cost(self, index: np.ndarray) -> np.ndarray:
+        """A refit shrinks its ball by some factor a step, until the estimate's lead exceeds it."""
+        reading = self._balls.reading
+        if "margin" in reading.details:
+            lead = abs(reading.details["margin"][index])
+        else:
+            scores, mask = self.estimates(index), getattr(self._problem, "mask", None)
+            if mask is not None:
+                scores = np.where(np.asarray(mask)[self._scored[index]], scores, -np.inf)
+            lead = np.diff(np.sort(scores)[:, -2:])[:, 0]
+        with np.errstate(all="ignore"):
+            return 1 + np.log1p(np.minimum(reading.score_error[index], 1e30) / lead)
+
+    @contextlib.contextmanager
+    def predictions_first(self) -> Iterator[None]:
+        """Meanwhile, a question is not open once its prediction is certified."""
+        index = np.flatnonzero(self.is_open)
+        self._postponed = np.zeros_like(self.is_open)
+        self._postponed[self.close(index[self.certified(index, self.balls(index).reading)])] = True
+        yield
+        self.is_open |= self._postponed
+        self._postponed = None
 
     def certified(self, index: np.ndarray, reading: Reading) -> np.ndarray:
         """Whether these readings prove the predictions."""
@@ -73,15 +111,20 @@ class Ledger:
         Returns the questions that this closes."""
         self._make_room(balls)
         converged = self.converged(index, balls.reading)
+        postponed = np.zeros_like(converged)
+        if self._postponed is not None:
+            postponed = self.certified(index, balls.reading) & ~converged
+            self._postponed[self.close(index[postponed])] = True
         smaller = balls.reading.score_error < self._balls.reading.score_error[index]
-        better = converged | smaller | (self.stages[index] == 0)
+        better = converged | postponed | smaller | (self.stages[index] == 0)
         self._write(index[better], jax.tree.map(lambda field: field[better], balls))
         if self._estimates is not None:
             # Moving the centre of a ball that meets a tolerance could only spoil it.
             precise = converged & np.isfinite(self._score_tol)
             self._estimates[index[better & (precise | refits)]] = np.nan
         if guesses:
-            finite = np.isfinite(balls.reading.scores).all(-1)
+            # A resumed run has refits that are better than any screen's guess.
+            finite = np.isfinite(balls.reading.scores).all(-1) & (refits | ~self.refitted[index])
             self._write_estimates(index[finite], balls.reading.scores[finite])
             better |= finite
         self.stages[index[better]] = STAGE_NAMES.index(stage)
@@ -106,29 +149,32 @@ class Ledger:
             "distance_error": distance_error,
             "final": final,
             "refitted": self.refitted[index],
+            "cut_short": self.cut_short[index],
             "stage": np.array(STAGE_NAMES)[self.stages[index]],
         }
 
     def enter(self, index: np.ndarray, record: Record) -> None:
-        """The reverse of `record`."""
+        """The reverse of `record`, except that it closes nothing."""
         details = {name: field for name, field in record.items() if name not in _NOT_DETAILS}
         reading = Reading(record["scores"], record["score_error"], details)
         balls = Ball(reading, record["distance"], record["distance_error"], index >= 0)
         self._make_room(balls)
         self._write(index, balls)
-        if "estimate" in record:
-            self._write_estimates(index, record["estimate"])
+        if "estimate" in record or self._estimates is not None:
+            self._write_estimates(index, record.get("estimate", np.nan))
+        self.cut_short[index] = record.get("cut_short", False)
+        seconds = record.get("stage_seconds", ())
+        self.seconds[: len(seconds)] += seconds
         self.refitted[index] = record["refitted"]
         for code, name in enumerate(STAGE_NAMES if "stage" in record else ()):
             self.stages[index[record["stage"] == name]] = code
-        self.close(index)
 
     def _make_room(self, like: Ball) -> None:
         if self._balls is None:
             count = len(self._scored)
             self._balls = jax.tree.map(lambda a: np.zeros((count, *a.shape[1:]), a.dtype), like)
 
-    def _write_estimates(self, index: np.ndarray, scores: np.ndarray) -> None:
+    def _write_estimates(self, index: np.ndarray, scores: Any) -> None:
         if self._estimates is None:
             self._estimates = np.full_like(self._balls.reading.scores, np.nan)
         self._estimates[index] = scores

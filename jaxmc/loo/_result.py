@@ -1,7 +1,7 @@
 """What `leave_one_out` returns."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,6 +14,15 @@ from jaxmc.losses._base import relative_scores
 from jaxmc.problems import FlatProblem, Problem, Reading
 from jaxmc.problems.flat._certificate import violation_rounding
 from jaxmc.solvers import Solution
+
+
+class StageWork(NamedTuple):
+    """What one stage did."""
+
+    rows: int
+    """Those that it settled, of the ones that met their need."""
+    seconds: float
+    """With its set-up and compilation, summed over devices and over a resumed run's attempts."""
 
 
 @jax.tree_util.register_dataclass
@@ -52,12 +61,25 @@ class LeaveOneOut:
     """The full solution, after polishing."""
     stage_index: np.ndarray | None = dataclasses.field(default=None, kw_only=True, repr=False)
     """`stage` as integers, which `jax.jit` can take."""
+    stage_seconds: np.ndarray | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    """The times in `stage_summary`, by `stage_index`."""
+    timed_out: bool = dataclasses.field(default=False, kw_only=True)
+    """Whether `max_seconds` left some rows short of their need."""
 
     @property
     def stage(self) -> np.ndarray:
         """The name of the stage that last gave each row its bounds or its estimate."""
         index = np.zeros(len(self.rows), int) if self.stage_index is None else self.stage_index
         return np.array(STAGE_NAMES)[index]
+
+    @property
+    def stage_summary(self) -> dict[str, StageWork]:
+        """Each stage that ran, with the rows that it settled and its time."""
+        settled = self.stage[np.asarray(self.converged)]
+        times = () if self.stage_seconds is None else self.stage_seconds
+        seconds = dict(zip(STAGE_NAMES, map(float, times), strict=False))
+        work = {n: StageWork(int(np.sum(settled == n)), seconds.get(n, 0.0)) for n in STAGE_NAMES}
+        return {name: done for name, done in work.items() if any(done)}
 
 
 @register_variant
@@ -151,6 +173,8 @@ def summarize(
         "converged": converged,
         "refitted": ledger.refitted[index],
         "stage_index": ledger.stages[index],
+        "stage_seconds": ledger.seconds,
+        "timed_out": bool(ledger.cut_short.any()),
         "solution": solution,
     }
     for name in ("score_error", "loss_error", "distance_error"):

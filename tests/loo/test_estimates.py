@@ -1,12 +1,16 @@
 """Estimates: what is kept of them, and the bounds that are reported with them."""
 
+import types
+
+import jax
 import numpy as np
 import pytest
 from reference import ACCURACY, exact_solver, make_case, spread
 
 import jaxmc
-from jaxmc.loo import _driver
+from jaxmc.loo import Journal, _driver, _lanes
 from jaxmc.loo._ball import guessed_ball
+from jaxmc.loo._ledger import Ledger
 from jaxmc.loo._stages._base import Pass, Stage
 
 
@@ -51,3 +55,72 @@ def test_bounds_hold_whatever_the_estimate(noise, guess):
     assert loo.score_error.max() < 100
     if noise == 0:
         assert spread(loo.scores - exact).max() <= 1e-2
+
+
+class Diary(Journal):
+    def __init__(self, earlier=None):
+        self.solution = earlier and earlier.polished
+        self.records, self.new = earlier.records + earlier.new if earlier else [], []
+
+    def begin(self, solution):
+        self.polished = solution
+        return solution
+
+    def run(self, work, receive):
+        self.polished = self.solution or self.polished
+        work(slice(None), None, lambda record: (self.new.append(record), receive(record)))
+
+
+@pytest.fixture
+def one_second_a_refit(monkeypatch):
+    """A clock that only refits move."""
+    now, improve = [0], Ledger.improve
+
+    def timed(self, index, balls, stage, refits, guesses):
+        now[0] += refits * len(index)
+        return improve(self, index, balls, stage, refits, guesses)
+
+    monkeypatch.setattr(Ledger, "improve", timed)
+    monkeypatch.setattr(_lanes, "on_threads", lambda function, items, _: map(function, items))
+    monkeypatch.setattr(_lanes._Pace, "_last", property(lambda _: (1, 1), lambda *_: None), False)
+    for module in (_driver, _lanes):
+        monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+
+
+def test_a_time_limit_serves_predictions_first_and_resumes(guess, one_second_a_refit):
+    case = make_case("max_hinge")
+    problem, exact = case.problem(), exact_scores(case)
+    guess(exact)
+    runs, journal = [], None
+    while not runs or runs[-1].timed_out:
+        journal = Diary(journal)
+        runs.append(jaxmc.leave_one_out(problem, max_seconds=5 if runs else 0, journal=journal))
+        assert np.all(spread(runs[-1].scores - exact) <= runs[-1].score_error + ACCURACY)
+        assert len(runs) < 20
+    screened, second, last = runs[0], runs[1], runs[-1]
+    assert not screened.refitted.any()
+    assert spread(screened.scores - exact).max() <= 1e-2
+    assert second.refitted.sum() == 5
+    assert not screened.certified[second.refitted].any()
+    assert second.certified[second.refitted].all()
+    assert last.converged.all()
+    assert sum(work.rows for work in last.stage_summary.values()) == 30
+    assert last.stage_summary["pivoting"].seconds >= last.refitted.sum()
+
+
+def test_in_a_hurry_heavy_rows_and_clear_leads_come_first():
+    problem = jaxmc.make_problem(
+        np.eye(3), [0, 1, 1], C=1.0, weights=[1, 1, 9], loss=jaxmc.MaxEnt()
+    )
+    ledger, index = Ledger(problem, np.arange(3), np.inf), np.arange(3)
+    ball = jax.device_get(guessed_ball(np.array([[0, 0.01], [0, 1], [0, 0.01]])))
+    ball = ball._replace(reading=ball.reading._replace(score_error=np.full(3, 2.0)))
+    ledger.improve(index, ball, "zero_dual", False)
+    ledger.hurried = True
+    assert ledger.pending().tolist() == [2, 1, 0]
+
+
+@pytest.mark.parametrize("seconds", [-1, np.nan, [1, 2], "soon"])
+def test_a_bad_time_limit_is_refused(seconds):
+    with pytest.raises((ValueError, TypeError), match="max_seconds"):
+        jaxmc.leave_one_out(make_case("max_hinge").problem(), max_seconds=seconds)

@@ -30,6 +30,8 @@ class Options(NamedTuple):
     with `need="estimates"`, or under a time limit."""
     refits: bool = True
     """False with `need="estimates"`."""
+    deadline: float = np.inf
+    """When to stop refitting, by `time.monotonic`. The driver sees to that."""
 
 
 @dataclasses.dataclass(frozen=True)
