@@ -17,7 +17,7 @@ import jaxmc
 from jaxmc import Status
 from jaxmc.loo import _driver
 from jaxmc.loo._ball import certified_ball
-from jaxmc.loo._stages import _pivoting, _shared_ascent
+from jaxmc.loo._stages.hinge import _pivoting, _shared_ascent
 from jaxmc.solvers import CoordinateAscent, Newton, _default
 
 SOLVER = CoordinateAscent()

@@ -7,7 +7,7 @@ from reference import assert_true, brute_force, make_case
 
 import jaxmc
 from jaxmc.loo import _lanes
-from jaxmc.loo._stages import _pivoting
+from jaxmc.loo._stages.hinge import _pivoting
 
 each_hinge = pytest.mark.parametrize("loss", ["sum_hinge", "max_hinge"])
 

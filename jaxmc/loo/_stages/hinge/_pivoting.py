@@ -17,10 +17,10 @@ from jaxmc._numerics.rounding import is_double
 from jaxmc.loo._ball import Ball, certified_ball
 from jaxmc.loo._lanes import CHUNK, count_lanes, count_threads, each_lane, in_batches
 from jaxmc.loo._questions import Questions
-from jaxmc.loo._stages import _path
 from jaxmc.loo._stages._base import Pass, Run, Stage
-from jaxmc.loo._stages._tableau import Tableau, make_tableau
-from jaxmc.loo._stages._working_set import Pairs, to_device
+from jaxmc.loo._stages.hinge import _path
+from jaxmc.loo._stages.hinge._tableau import Tableau, make_tableau
+from jaxmc.loo._stages.hinge._working_set import Pairs, to_device
 from jaxmc.losses import MaxHinge, SumHinge
 from jaxmc.problems import Certificate, FlatProblem
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmc._numerics.rounding import matmul
-from jaxmc.loo._stages._tableau import Tableau, dependence_tol
+from jaxmc.loo._stages.hinge._tableau import Tableau, dependence_tol
 from jaxmc.problems import FlatProblem
 
 MAX_PIVOTS = 512

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.linalg
 
-from jaxmc.loo._stages._working_set import Pairs, WorkingSet
+from jaxmc.loo._stages.hinge._working_set import Pairs, WorkingSet
 
 
 class Tableau(NamedTuple):

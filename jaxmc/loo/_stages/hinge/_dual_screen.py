@@ -20,8 +20,8 @@ from jaxmc.loo._ball import Ball, certified_ball
 from jaxmc.loo._lanes import CHUNK, count_lanes, count_threads, in_lanes
 from jaxmc.loo._questions import Questions
 from jaxmc.loo._stages._base import Pass, Run, Stage
-from jaxmc.loo._stages._pivoting import can_pivot
-from jaxmc.loo._stages._working_set import Pairs, WorkingSet, to_device
+from jaxmc.loo._stages.hinge._pivoting import can_pivot
+from jaxmc.loo._stages.hinge._working_set import Pairs, WorkingSet, to_device
 from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.problems.flat._certificate import amend, amend_support
 
