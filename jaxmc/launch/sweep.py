@@ -41,6 +41,8 @@ def prepare(plan: Plan) -> Task:
     # Which point reads which content, and under which key.
     read = [{k: digests[source] for k, source in p.config.paths().items()} for p in plan.points]
     digest = hashlib.sha256(json.dumps(read, sort_keys=True).encode()).hexdigest()
+    # Each point reads its own rows, so these need not stay in memory.
+    datasets = {key: dataclasses.replace(data, x=None) for key, data in datasets.items()}
     run = functools.partial(_run, plan, digests)
     return Task(run, [*sweep_report.FILES, POINTS], datasets, digest)
 

@@ -15,7 +15,7 @@ class Task(NamedTuple):
     Attributes:
         run: it writes nothing itself, and keeps any checkpoints through the site.
         files: those that its report has, beside config.toml and results.json.
-        datasets: by key, with the training set or the rows to predict first.
+        datasets: by key, with the training set or the rows to predict first. They give the notes.
     """
 
     run: Callable[[Site], Report]

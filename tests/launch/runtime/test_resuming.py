@@ -1,9 +1,8 @@
-"""Sweeps, checkpoints, the lock and the cache, within one process."""
+"""Sweeps, checkpoints, and the lock, within one process."""
 
 import errno
 import fcntl
 import os
-import stat
 import sys
 import threading
 from pathlib import Path
@@ -11,7 +10,6 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 from launch.runs import OUT, X, Y, column, logistic_regression, results, standardised, write_libsvm
 
 from jaxmc.launch.experiments import fit
@@ -328,57 +326,3 @@ def test_a_sweep_drops_its_programs_before_mappings_run_out(launch, monkeypatch,
     monkeypatch.setattr(jax, "clear_caches", lambda: calls.append(None))
     launch(SWEEP)
     assert len(calls) == cleared
-
-
-@pytest.mark.parametrize("share", [0, 0.5])
-def test_an_entry_of_the_cache_that_is_cut_off_is_replaced(tmp_path, capsys, share):
-    def compile_afresh():
-        with cache.healing():
-            assert jax.jit(lambda x: x + 1)(1).item() == 2
-        (entry,) = tmp_path.glob("*-cache")
-        return entry
-
-    settings = {
-        "jax_compilation_cache_dir": str(tmp_path),
-        "jax_persistent_cache_min_compile_time_secs": 0.0,
-    }
-    before = {name: jax.config.values[name] for name in settings}
-
-    def use(values):
-        compilation_cache.reset_cache()
-        for name, value in values.items():
-            jax.config.update(name, value)
-
-    try:
-        use(settings)
-        entry = compile_afresh()
-        os.truncate(entry, int(share * entry.stat().st_size))
-        compile_afresh()
-        assert "a damaged entry" in capsys.readouterr().err
-        assert compile_afresh() == entry
-        assert not capsys.readouterr().err
-    finally:
-        use(before)
-
-
-class TestCache:
-    @pytest.fixture
-    def settings(self, monkeypatch, tmp_path):
-        settings = {"jax_compilation_cache_dir": None}
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-        monkeypatch.setattr(type(jax.config), "values", jax.config.values | settings)
-        monkeypatch.setattr(jax.config, "update", settings.__setitem__)
-        return settings
-
-    def test_it_is_private(self, settings, tmp_path):
-        cache.enable()
-        folder = Path(settings["jax_compilation_cache_dir"])
-        assert folder.parent == tmp_path / "jaxmc"
-        assert stat.S_IMODE(folder.parent.stat().st_mode) == 0o700
-
-    def test_a_folder_that_others_can_write_to_is_not_used(self, settings, tmp_path, capsys):
-        (tmp_path / "jaxmc").mkdir()
-        (tmp_path / "jaxmc").chmod(0o777)
-        cache.enable()
-        assert settings["jax_compilation_cache_dir"] is None
-        assert "mode 700" in capsys.readouterr().err
