@@ -302,6 +302,13 @@ def test_a_fit_that_is_not_finite_still_gives_strict_json(launch, monkeypatch):
     assert "model.npz" not in contents()
 
 
+@pytest.mark.filterwarnings("error:Glyph")
+def test_a_title_that_no_font_can_show_gets_one_note(launch):
+    name = "_\N{KHITAN SMALL SCRIPT CHARACTER-18B00}.svm"
+    write_libsvm(name, X, Y)
+    assert launch(f"{LOO} --config.data.train={name}").err.count("no installed font has") == 1
+
+
 def test_formulas_in_labels_and_names_stay_text(launch):
     write_libsvm("$x^$.svm", X, np.array(["=1+1", "$x^2", "-1"])[Y])
     launch("--config.data.train=$x^$.svm")

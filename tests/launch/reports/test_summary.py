@@ -177,3 +177,23 @@ def test_views_need_a_sweep_and_a_figure_needs_both_axes():
         load_plan("loo_digits", {"figure.x": "seed"})
     with pytest.raises(ValueError, match=r"a figure needs figure\.x"):
         load_plan("loo_digits", {"figure.x": "model.C", "sweep.model.C": "1,2"})
+
+
+@pytest.mark.parametrize("fields", [{"converged": False, "failure": "no memory"}, {}])
+def test_points_without_any_number_are_counted(drawn, fields):
+    made = report(changes=dict.fromkeys(range(24), fields))
+    assert made.tables["summary.csv"]["failed"] == [4 * bool(fields)] * 6
+    assert made.tables["summary.csv"]["test_error"] == [None] * 6
+    assert not drawn
+    plain = load_plan("loo_digits", {"sweep.seed": "0,1"})
+    table = sweep_report.report(plain, {"0": fields, "1": fields}, 0).tables["summary.csv"]
+    assert table == {
+        "repeats": [2 * (not fields)],
+        "unconverged": [0],
+        "failed": [2 * bool(fields)],
+    }
+
+
+def test_a_scale_that_cannot_be_logarithmic_gets_a_warning(drawn):
+    assert "figure.log is not used for x" in report("figure.x=model.loss").warnings[0]
+    assert not report().warnings
