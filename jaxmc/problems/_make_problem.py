@@ -136,8 +136,8 @@ def make_problem(
     require_pairing(regularizer, loss, kernel is not None)
     if loss.centered and mask is not None:
         raise ValueError(
-            "LeeLinWahba takes no mask: with one, a misclassified row can have zero loss. "
-            "Every other loss takes a mask."
+            f"{type(loss).__name__} takes no mask: with one, a misclassified row can have zero "
+            "loss. Every other loss takes a mask."
         )
     if is_inferred:
         warn_of_empty_classes(labels, num_classes)
@@ -189,8 +189,8 @@ def _refuse_class_blocks(loss: Loss, regularizer: Regularizer, **options: Any) -
     reason = "one weight vector scores all candidates, so there are no class blocks"
     if loss.centered:
         raise ValueError(
-            f"LeeLinWahba cannot take candidate lists: {reason} to sum to zero. Every other loss "
-            "can."
+            f"{type(loss).__name__} cannot take candidate lists: {reason} to sum to zero. Every "
+            "other loss can."
         )
     if regularizer.blockwise and not is_euclidean(regularizer):
         needed = "a regularizer that is not blockwise"
