@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from benchmarks.datasets import DENSE, TEXT, Shape
+from benchmarks.datasets import DENSE, EMBEDDINGS, TEXT, Shape
 
 
 class Case(NamedTuple):
@@ -23,8 +23,8 @@ _SHAPES = {
 }
 
 
-def _leave_one_out(data: str, loss: str, need: str, **more: Any) -> Case:
-    return Case(data, "leave_one_out.against_loop", {"loss": loss, "need": need, **more})
+def _leave_one_out(data: str, loss: str, need: str) -> Case:
+    return Case(data, "leave_one_out.against_loop", {"loss": loss, "need": need})
 
 
 def _variant(data: str, family: str | None, tol: float, loss: str, /, **change: Any) -> Case:
@@ -50,7 +50,9 @@ LARGE = {
     f"omniglot1623-{word}": Case("omniglot1623", "fits.against_slow_peer", {"loss": loss})
     for word, loss in _LOSSES.items()
 } | {
-    f"banking77-{word}-predictions": _leave_one_out("banking77", loss, "predictions", checked=4)
+    f"banking77-{word}-predictions": Case(
+        "banking77", "long_runs.against_loop", {"loss": loss, "need": "predictions"}
+    )
     for word, loss in _LOSSES.items()
 }
 SCALING = {
@@ -93,5 +95,22 @@ OWN_DATA = {
     "select-digits": Case("digits", "selection.against_cross_validation", {}),
     "read-news20bydate": Case("news20bydate", "reading.against_loader", {}),
 }
+_MAX_ENT, _MAX_HINGE = {"loss": "max_ent", "C": 30.0}, {"loss": "max_hinge", "C": 3.0}
+_PROBES = {
+    "max-ent-fit": ("fits.against_peer_once", _MAX_ENT),
+    "max-hinge-fit": ("fits.against_peer_once", _MAX_HINGE),
+    "max-ent-estimates": ("estimates.against_folds", _MAX_ENT),
+    "max-hinge-estimates": ("estimates.against_folds", _MAX_HINGE),
+    "max-ent-predictions": ("long_runs.against_loop", _MAX_ENT | {"need": "predictions"}),
+    "max-hinge-predictions": ("long_runs.against_loop", _MAX_HINGE | {"need": "predictions"}),
+    "max-ent-scores": ("long_runs.against_loop", _MAX_ENT | {"need": "scores"}),
+    "select": ("estimates.against_path", {}),
+}
+PROBES = {
+    f"{data}-{job}": Case(data, *call) for data in EMBEDDINGS for job, call in _PROBES.items()
+} | {
+    f"memory-{word}": Case(None, "estimates.at_ten_times_the_rows", options | {"num_rows": 3000})
+    for word, options in [("max-ent", _MAX_ENT), ("max-hinge", _MAX_HINGE)]
+}
 ALL = FITS | VARIANTS | LARGE | SCALING | RECOMPILATION | DENSE_LEAVE_ONE_OUT | NORMS_AND_KERNELS
-ALL |= CHAINS | OWN_DATA
+ALL |= CHAINS | OWN_DATA | PROBES

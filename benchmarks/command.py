@@ -33,13 +33,13 @@ def main(
             print(f"Skipping the sets not in --data-dir: {sorted(skipped)}", file=sys.stderr)
         names = available
     _check(parser, options, [cases[name] for name in names])
-    effort = Effort(options.repeats, options.budget, options.sample, options.peer_seconds)
 
     print(table.HEADER, flush=True)
     rows: dict[str, table.Row | None] = {}
     device = "no case ran"
     for name in names:
         case = cases[name]
+        effort = Effort._make((vars(options) | {"case": name})[key] for key in Effort._fields)
         try:
             data = datasets.load(case.data, options.data_dir) if case.data else None
             row, device = in_fresh_process(_run, case, data, effort)
@@ -59,7 +59,7 @@ def main(
 
 def _run(case: Case, data: datasets.Data | None, effort: Effort) -> tuple[table.Row, str]:
     module, function = case.function.split(".")
-    run = getattr(importlib.import_module(f"benchmarks.{module}"), function)
+    run = getattr(importlib.import_module(f"benchmarks.suites.{module}"), function)
     row = run(data, effort, **case.arguments)
     return row, importlib.import_module("benchmarks.ours").describe_device()
 
@@ -74,6 +74,8 @@ def _make_parser(budget: float) -> argparse.ArgumentParser:
     add("--budget", type=float, default=budget, help="seconds after which a case stops repeating")
     add("--sample", type=int, default=60, help="the most timed refits of a peer's loop")
     add("--peer-seconds", type=float, default=80, help="the limit of each peer on omniglot1623")
+    add("--rows", type=int, help="time our long runs on this many random rows; default: all")
+    add("--peer-settings", type=Path, help="a JSON file that keeps the peer's fastest settings")
     return parser
 
 
@@ -93,8 +95,8 @@ def _check(parser: argparse.ArgumentParser, options: argparse.Namespace, cases: 
         if not datasets.is_available(case.data, options.data_dir):
             file = datasets.file_name(str(case.data))
             parser.error(f"--data-dir must name a folder that holds {file}")
-    for name in ("repeats", "budget", "sample", "peer_seconds"):
-        if not getattr(options, name) > 0:
+    for name in ("repeats", "budget", "sample", "peer_seconds", "rows"):
+        if getattr(options, name) is not None and not getattr(options, name) > 0:
             parser.error(f"--{name.replace('_', '-')} must be positive")
     if slow := [name for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE") if name in os.environ]:
         parser.error(f"unset {' and '.join(slow)}, which can slow the peer")

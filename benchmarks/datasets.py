@@ -11,6 +11,7 @@ import scipy.sparse
 
 DENSE = ("digits", "letter", "usps", "mnist5k", "leaves100")
 CHAINS = ("ocr_letters",)
+EMBEDDINGS = ("banking77_minilm", "clinc150_minilm")
 TEXT = ("banking77", "clinc150", "news20bydate")
 
 
@@ -28,7 +29,7 @@ class Data(NamedTuple):
 
 def file_name(name: str) -> str:
     """The file without which a set is not available."""
-    return f"{name}.npz" if name in CHAINS else f"{name}.train.svm.xz"
+    return f"{name}.npz" if name in CHAINS + EMBEDDINGS else f"{name}.train.svm.xz"
 
 
 def is_available(name: str | None, folder: Path | None) -> bool:
@@ -38,7 +39,8 @@ def is_available(name: str | None, folder: Path | None) -> bool:
 
 @functools.cache
 def load(name: str, folder: Path | None) -> Data:
-    """Text as it is; digits over 16; the rest standardised by their training rows, and over √d."""
+    """Text as it is; embeddings in rows of unit length; digits over 16; the rest standardised by
+    their training rows, and over √d."""
     from sklearn.datasets import load_digits, load_svmlight_files
 
     if name == "digits":
@@ -46,6 +48,9 @@ def load(name: str, folder: Path | None) -> Data:
         return Data(x / 16, y)
     if name in CHAINS:
         return _first_fold(Path(folder or ".") / file_name(name))
+    if name in EMBEDDINGS:
+        with np.load(Path(folder or ".") / file_name(name)) as archive:
+            return Data(_unit_rows(archive["x"].astype(float)), archive["y"].astype(int))
     paths = [Path(folder or ".") / f"{name}.{part}.svm.xz" for part in ("train", "test")]
     texts = [lzma.decompress(path.read_bytes()) for path in paths if path.is_file()]
     x, y, *test = load_svmlight_files([io.BytesIO(text) for text in texts])
@@ -98,6 +103,18 @@ def synthetic(shape: Shape) -> Data:
     values /= np.repeat(np.sqrt(np.add.reduceat(values**2, starts[:-1])), lengths)
     x = scipy.sparse.csr_array((values, np.concatenate(words), starts), (len(y), shape.width))
     return Data(_with_short_indices(x), y)
+
+
+def synthetic_embeddings(num_rows: int, width: int = 384, num_classes: int = 77) -> Data:
+    """Rows of unit length around a centre for each class, in noise with few large directions."""
+    rng = np.random.default_rng(0)
+    y = rng.permutation(num_rows) % num_classes
+    x = rng.normal(size=(num_classes, width))[y] + 1.5 * rng.normal(size=(num_rows, width))
+    return Data(_unit_rows(x / np.arange(1, width + 1) ** 0.7), y)
+
+
+def _unit_rows(x: np.ndarray) -> np.ndarray:
+    return x / np.linalg.norm(x, axis=1, keepdims=True)
 
 
 def _with_short_indices(x: Any) -> scipy.sparse.csr_array:

@@ -32,12 +32,15 @@ def fit(data: Data, loss: str, tol: float, **options: Any) -> Timed:
     return found
 
 
-def leave_one_out(data: Data, loss: str, need: str, score_tol: float, **options: Any) -> Timed:
+def leave_one_out(
+    data: Data, loss: str, need: str, score_tol: float, rows: Any = None, **options: Any
+) -> Timed:
     """From the arrays to the result, with the full fit."""
 
     def run() -> jaxmc.LeaveOneOut:
         problem = make_problem(data, loss, **options)
-        return jax.block_until_ready(jaxmc.leave_one_out(problem, need=need, score_tol=score_tol))
+        loo = jaxmc.leave_one_out(problem, rows=rows, need=need, score_tol=score_tol)
+        return jax.block_until_ready(loo)
 
     return timed(run)
 

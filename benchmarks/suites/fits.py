@@ -32,6 +32,24 @@ def against_peer(data: Data, effort: Effort, loss: str, C: float) -> Row:
     return Row(first, later, other, later / other, peak, notes)
 
 
+def against_peer_once(data: Data, effort: Effort, loss: str, C: float) -> Row:
+    """For fits of many seconds: the search is short, and the peer is timed once."""
+    fit = functools.partial(ours.fit, data, loss, ours.TOL[loss], C=C)
+    first, solution = fit()
+    later, peak = later_calls(effort, first, fit), memory.peak_bytes()
+    task, notes = _judge(data, loss, C, solution, tighter=10)
+    from benchmarks import peer
+
+    def trial(setting: peer.Setting) -> tuple[float, bool]:
+        seconds, params = peer.fit(setting, data.x, data.y, C)
+        return seconds, task.excess(params) <= task.tol
+
+    setting = peer.remembered(effort, lambda: peer.quick_search(loss == "max_ent", trial))
+    other, accurate = trial(setting)
+    notes += f"; {setting}" + ("" if accurate else ", which is not accurate")
+    return Row(first, later, other, later / other, peak, notes)
+
+
 def against_slow_peer(data: Data, effort: Effort, loss: str) -> Row:
     """The peer is timed once, under a time limit."""
     fit = functools.partial(ours.fit, data, loss, ours.TOL[loss])

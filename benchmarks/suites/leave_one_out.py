@@ -13,22 +13,22 @@ import jaxmc
 from benchmarks import memory, ours
 from benchmarks.datasets import Data
 from benchmarks.table import INVALID, Row
-from benchmarks.timing import Effort, Timed, later_calls, timed
+from benchmarks.timing import Effort, Timed, first_and_later, later_calls, timed
 
 SCORE_TOL = 1e-2
-_ROOT = Path(__file__).resolve().parents[1]
+# Accuracy is checked on this many hard rows, and as many random ones.
+_CHECKED = 10
+_ROOT = Path(__file__).resolve().parents[2]
 
 
-def against_loop(data: Data, effort: Effort, loss: str, need: str, checked: int = 10) -> Row:
-    """Accuracy is checked on `checked` hard rows, and as many random ones."""
+def against_loop(data: Data, effort: Effort, loss: str, need: str) -> Row:
     run = functools.partial(ours.leave_one_out, data, loss, need, SCORE_TOL)
-    first, loo = run()
-    later = later_calls(effort, first, run)
-    peak, met = memory.peak_bytes(), loo.converged.mean()
+    first, later, loo = first_and_later(effort, run)
+    peak, met, stages = memory.peak_bytes(), loo.converged.mean(), describe_stages(loo)
     if loss == "sum_hinge":  # No peer has this loss.
         loss, loo = "max_hinge", ours.leave_one_out(data, "max_hinge", need, SCORE_TOL).result
-    other, setting = _peer_loop(data, effort, loss, need, loo, checked)
-    notes = f"{met:.2%} met their need; {setting}"
+    other, setting = _peer_loop(data, effort, loss, need, loo)
+    notes = f"{met:.2%} met their need; {stages}; {setting}"
     return Row(first, later, other, speedup(later, other, met), peak, notes)
 
 
@@ -39,13 +39,22 @@ def readme_command(data: Data, effort: Effort) -> Row:
     peak = memory.peak_bytes_of_children()
     data = Data(data.x / np.where(data.x.any(0), data.x.max(0), 1), data.y)
     loo = ours.leave_one_out(data, "max_hinge", "scores", SCORE_TOL).result
-    other, setting = _peer_loop(data, effort, "max_hinge", "scores", loo, 10)
+    other, setting = _peer_loop(data, effort, "max_hinge", "scores", loo)
     notes = f"{met:.2%} met their need; {setting}"
     return Row(first, later, other, speedup(later, other, met), peak, notes)
 
 
 def speedup(seconds: float, loop_seconds: float, met: float) -> str:
     return f"{loop_seconds / seconds:.0f}x faster" if met >= 0.999 else INVALID
+
+
+def describe_stages(loo: jaxmc.LeaveOneOut, seconds: dict[str, float] | None = None) -> str:
+    """The share of the rows that each stage settled, and its time, or the one that is given."""
+    seconds = seconds or {name: work.seconds for name, work in loo.stage_summary.items()}
+    return ", ".join(
+        f"{name} {work.rows / len(loo.rows):.1%} in {seconds[name]:.3g} s"
+        for name, work in loo.stage_summary.items()
+    )
 
 
 def _launch() -> Timed:
@@ -62,7 +71,7 @@ def _launch() -> Timed:
 
 
 def _peer_loop(
-    data: Data, effort: Effort, loss: str, need: str, loo: jaxmc.LeaveOneOut, checked: int
+    data: Data, effort: Effort, loss: str, need: str, loo: jaxmc.LeaveOneOut
 ) -> tuple[float, str]:
     """The seconds of the peer's loop and its setting. Also checks our accuracy."""
     from benchmarks.peer_refits import Loop
@@ -71,7 +80,7 @@ def _peer_loop(
     trained = (data.x @ np.asarray(loo.solution.params)).argmax(1)
     changed = np.flatnonzero(loo.scores.argmax(1) != trained)
     hard = np.argsort(loo.distance)[::-1] if need == "scores" else rng.permutation(changed)
-    rows = np.concatenate([hard[:checked], rng.choice(num_rows, checked, replace=False)])
+    rows = np.concatenate([hard[:_CHECKED], rng.choice(num_rows, _CHECKED, replace=False)])
     loop = Loop(data, smooth=loss == "max_ent")
     exact = {row: loop.refit(loop.tight, row).result for row in rows}
     # The reference is itself only right to about 1e-4.

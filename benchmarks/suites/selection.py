@@ -5,21 +5,16 @@ held-out prediction must be that of the exact fit.
 """
 
 import functools
-import inspect
-import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from joblib.externals.loky import get_reusable_executor
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegressionCV
 from sklearn.model_selection import StratifiedKFold
-from threadpoolctl import threadpool_limits
 
 import jaxmc.selection
-from benchmarks import memory, ours, peer
+from benchmarks import memory, peer
 from benchmarks.datasets import Data
-from benchmarks.peer_refits import _LADDER, Loop
+from benchmarks.peer_refits import Loop
 from benchmarks.processes import num_cores
 from benchmarks.table import INVALID, Row
 from benchmarks.timing import Effort, Timed, in_turns, timed
@@ -60,7 +55,7 @@ def against_cross_validation(data: Data, effort: Effort) -> Row:
 
 
 def _select(data: Data) -> Timed:
-    loss = ours._LOSSES["max_ent"]
+    loss = jaxmc.MaxEnt()
     return timed(lambda: jaxmc.selection.select(data.x, data.y, loss=loss, C=GRID))
 
 
@@ -79,7 +74,7 @@ def _fastest(data: Data) -> Setting:
     exact = _cross_validate(data, Setting("newton-cg", 1e-10)).result
     seconds: dict[Setting, float] = {}
     for solver in peer.batch_solvers(data.x, data.y):
-        for tol in _LADDER:
+        for tol in peer.LADDER:
             taken, predictions = _cross_validate(data, Setting(solver, tol))
             if np.array_equal(predictions, exact):
                 seconds[Setting(solver, tol)] = taken
@@ -99,15 +94,9 @@ def _fastest(data: Data) -> Setting:
 def _cross_validate(data: Data, setting: Setting) -> Timed:
     """The (rows, values of C) held-out predictions."""
     folds = list(StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(data.x, data.y))
-    options: dict[str, Any] = {"solver": setting.solver, "tol": setting.tol, "n_jobs": setting.jobs}
-    if "use_legacy_attributes" in inspect.signature(LogisticRegressionCV).parameters:
-        options |= {"use_legacy_attributes": True, "l1_ratios": None}
-    model = LogisticRegressionCV(
-        Cs=GRID, cv=folds, fit_intercept=False, max_iter=100_000, **options
-    )
-    with threadpool_limits(setting.threads), warnings.catch_warnings():
-        for category in (ConvergenceWarning, FutureWarning):
-            warnings.simplefilter("ignore", category)
+    options = {"solver": setting.solver, "tol": setting.tol, "n_jobs": setting.jobs}
+    model = peer.make_path_model(GRID, folds, **options)
+    with peer.running(setting):
         seconds, _ = timed(lambda: model.fit(data.x, data.y))
     paths = np.stack([model.coefs_paths_[label] for label in model.classes_], -1)
     predictions = np.zeros((len(data.y), len(GRID)), int)

@@ -8,7 +8,7 @@ import numpy as np
 import jaxmc
 from benchmarks import memory, ours
 from benchmarks.datasets import Data
-from benchmarks.leave_one_out import SCORE_TOL, speedup
+from benchmarks.suites.leave_one_out import SCORE_TOL, speedup
 from benchmarks.table import Row
 from benchmarks.timing import Effort, Timed, in_turns, timed
 

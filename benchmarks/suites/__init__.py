@@ -1,0 +1,1 @@
+"""The functions that run the cases. Each returns a row of the table."""
