@@ -73,7 +73,8 @@ class Sparse(Explicit):
 
     def column_squares(self, weights: Array) -> Array:
         squared = self.matrix._replace(values=self.matrix.values**2)
-        return multiply(squared, weights[:, None], self.width, True, self.whole)[:, 0]
+        sums = multiply(squared, weights.reshape(len(weights), -1), self.width, True, self.whole)
+        return sums.reshape(self.width, *weights.shape[1:])
 
     def bounded_scores(self, params: Array, rows: Array | None = None) -> Product:
         part = self if rows is None else self.take(rows)

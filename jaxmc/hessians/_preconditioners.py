@@ -50,6 +50,10 @@ def by_features(
     if features.joint:
         sizes = features.column_squares(costs[:, None] * curvature.degrees(problem.labels))
         return lambda residual: residual / (1 / beta + abs(sizes))
+    if not problem.block_normed:
+        # The entries that a sparse penalty leaves free are those of the most curved classes.
+        sizes = features.column_squares(costs[:, None] * abs(curvature.degrees(problem.labels)))
+        return _entry_by_entry(beta, sizes)
     weights = costs * curvature.trace() / problem.num_classes
     if not uses_moments(problem):
         return functools.partial(_feature_by_feature, beta, features.column_squares(weights))
@@ -76,3 +80,11 @@ def _feature_by_feature(beta: Array, sizes: Array, residual: Array) -> Array:
     diagonal = shares * beta
     shift = sizes * (diagonal * residual).sum(1) / shares.sum(1)
     return diagonal * (residual + shift[:, None])
+
+
+def _entry_by_entry(beta: Array, sizes: Array) -> Callable[[Array], Array]:
+    """The same with diag(1/β + s) - ssᵀ/Σs, for a size s of each class."""
+    shares = sizes / (1 + sizes * beta)
+    diagonal, total = beta / (1 + sizes * beta), shares.sum(1, keepdims=True)
+    coupling = shares * beta * jnp.where(total > 0, total**-0.5, 0)
+    return lambda residual: diagonal * residual + coupling * (coupling * residual).sum(1)[:, None]

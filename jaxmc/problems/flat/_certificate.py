@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # A row's term of the gap that is negative by this many allowances is not put down to rounding.
 _LEEWAY = 16
+_LEAST_MODULUS = 0.01
 
 
 class _LossTerms(NamedTuple):
@@ -122,6 +123,10 @@ def _certify(
     violations, error = bounded_violations(problem, scores)
     if dual is None:
         terms = _at_maximizer(problem, violations, error)
+        if not (problem.block_normed or is_double(problem.dtype)) and problem.loss.has_dual:
+            # Without a modulus the maximiser's own error counts in full, and not by its square.
+            flat = jnp.asarray(problem.regularizer.modulus < _LEAST_MODULUS)
+            terms = when(flat, lambda t: _at_dual(problem, violations, error, t.dual), terms)
     else:
         terms = _at_dual(problem, violations, error, dual)
     if near_floor is not None:
