@@ -55,6 +55,12 @@ LARGE = {
     )
     for word, loss in _LOSSES.items()
 }
+ELASTIC_NET = {
+    f"elastic-net-{data}": Case(
+        data, "fits.against_slow_peer", {"loss": "max_ent", "l1_ratio": 0.5}
+    )
+    for data in ("digits", "banking77")
+}
 SCALING = {
     f"scaling-{word}-{name}": Case(
         None, "scaling.against_base", {"loss": loss, "base": _BASE, "shape": shape}
@@ -113,4 +119,4 @@ PROBES = {
     for word, options in [("max-ent", _MAX_ENT), ("max-hinge", _MAX_HINGE)]
 }
 ALL = FITS | VARIANTS | LARGE | SCALING | RECOMPILATION | DENSE_LEAVE_ONE_OUT | NORMS_AND_KERNELS
-ALL |= CHAINS | OWN_DATA | PROBES
+ALL |= ELASTIC_NET | CHAINS | OWN_DATA | PROBES

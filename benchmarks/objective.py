@@ -10,10 +10,10 @@ from benchmarks.datasets import Data
 _BLOCK_ROWS = 2048
 
 
-def primal_value(data: Data, loss: str, C: float, params: np.ndarray) -> float:
-    """(1/n) Σ loss + ‖W‖²/(2Cn), for the max hinge or maxent and (d, c) parameters."""
+def primal_value(data: Data, loss: str, C: float, params: np.ndarray, l1_ratio: float = 0) -> float:
+    """(1/n) Σ loss + R(W)/(Cn), for the max hinge or maxent, and the elastic net."""
     params = np.ascontiguousarray(params)
-    total = np.vdot(params, params) / (2 * C)
+    total = ((1 - l1_ratio) * np.vdot(params, params) / 2 + l1_ratio * abs(params).sum()) / C
     for start in range(0, len(data.y), _BLOCK_ROWS):
         scores = data.x[start : start + _BLOCK_ROWS] @ params
         is_label = np.arange(params.shape[1]) == data.y[start : start + _BLOCK_ROWS, None]
@@ -33,7 +33,9 @@ class Task(NamedTuple):
     C: float
     tol: float
     lower_bound: float
+    l1_ratio: float = 0
 
     def excess(self, params: np.ndarray) -> float:
         """How far the objective is above the optimum at most, relative to it."""
-        return primal_value(self.data, self.loss, self.C, params) / self.lower_bound - 1
+        value = primal_value(self.data, self.loss, self.C, params, self.l1_ratio)
+        return value / self.lower_bound - 1

@@ -22,11 +22,12 @@ _MAX_CHOLESKY_SIZE = 3000
 
 
 class Setting(NamedTuple):
-    """A solver, its tolerance and its BLAS threads."""
+    """A solver, its tolerance, its BLAS threads and its penalty."""
 
     solver: str
     tol: float
     threads: int = 1
+    l1_ratio: float = 0
 
     def __str__(self) -> str:
         return f"{self.solver}, tol {self.tol:.2g}, {self.threads} thread(s)"
@@ -53,6 +54,7 @@ def make_model(setting: Setting, C: float) -> Any:
     options = {"C": C, "fit_intercept": False, "tol": setting.tol, "max_iter": 100_000}
     if setting.solver == "liblinear":
         return LinearSVC(multi_class="crammer_singer", random_state=0, **options)
+    options |= {"l1_ratio": setting.l1_ratio} if setting.l1_ratio else {}
     return LogisticRegression(solver=setting.solver, random_state=0, **options)
 
 

@@ -47,13 +47,14 @@ def finalists(task: Task) -> list[Trial]:
 
 
 def within(seconds: float, task: Task) -> tuple[float, bool, str]:
-    """The search on all threads, with that long for each of the two likely solvers.
+    """The search on all threads, with that long for each of the likely solvers.
 
     Returns:
         The peer's seconds, whether they are only a lower bound, and what each solver reached.
     """
     best, bound, notes = math.inf, math.inf, []
-    for solver in ["newton-cg", "lbfgs"] if task.loss == "max_ent" else ["liblinear"]:
+    smooth = ["saga"] if task.l1_ratio else ["newton-cg", "lbfgs"]
+    for solver in smooth if task.loss == "max_ent" else ["liblinear"]:
         messages, silence = messages_within(seconds, _report, task, solver, best)
         trials = [message for message in messages if isinstance(message, Trial)]
         if accurate := [trial for trial in trials if trial.excess <= task.tol]:
@@ -73,7 +74,7 @@ def within(seconds: float, task: Task) -> tuple[float, bool, str]:
 
 
 def _report(send: Callable[[Any], None], task: Task, solver: str, best: float) -> None:
-    threads = 1 if solver == "liblinear" else num_cores()
+    threads = 1 if solver in ("liblinear", "saga") else num_cores()
     _climb(task, solver, threads, _first_rung(task, solver), best, send)
 
 
@@ -92,7 +93,8 @@ def _climb(
 
     def attempt(rung: int) -> Trial:
         send(rung)
-        setting = peer.Setting(solver, 10 ** (-rung / _rungs_per_decade(solver)), threads)
+        tol = 10 ** (-rung / _rungs_per_decade(solver))
+        setting = peer.Setting(solver, tol, threads, task.l1_ratio)
         seconds, params = peer.fit(setting, task.data.x, task.data.y, task.C)
         trial = Trial(setting, rung, seconds, task.excess(params))
         send(trial)

@@ -50,13 +50,13 @@ def against_peer_once(data: Data, effort: Effort, loss: str, C: float) -> Row:
     return Row(first, later, other, later / other, peak, notes)
 
 
-def against_slow_peer(data: Data, effort: Effort, loss: str) -> Row:
+def against_slow_peer(data: Data, effort: Effort, loss: str, l1_ratio: float = 0) -> Row:
     """The peer is timed once, under a time limit."""
-    fit = functools.partial(ours.fit, data, loss, ours.TOL[loss])
+    fit = functools.partial(ours.fit, data, loss, ours.TOL[loss], **_penalty(l1_ratio))
     first, solution = fit()
     peak = memory.peak_bytes()
     later = later_calls(effort, first, fit)
-    task, notes = _judge(data, loss, 1.0, solution, tighter=10)
+    task, notes = _judge(data, loss, 1.0, solution, tighter=10, l1_ratio=l1_ratio)
     from benchmarks import peer_search
 
     other, is_bound, reached = peer_search.within(effort.peer_seconds, task)
@@ -76,17 +76,23 @@ def against_itself(data: Data, effort: Effort, tol: float, loss: str, change: di
     return Row(first, later, other, later / other, peak, notes)
 
 
+def _penalty(l1_ratio: float) -> dict[str, Any]:
+    return {"regularizer": jaxmc.regularizers.ElasticNet(l1_ratio)} if l1_ratio else {}
+
+
 def _judge(
-    data: Data, loss: str, C: float, solution: jaxmc.Solution, tighter: float
+    data: Data, loss: str, C: float, solution: jaxmc.Solution, tighter: float, l1_ratio: float = 0
 ) -> tuple[Task, str]:
     """Brackets the optimum by a tighter fit, and checks `solution` as the peer will be checked."""
     tol = ours.TOL[loss]
-    tight = jaxmc.solve(ours.make_problem(data, loss, C), tol=tol / tighter, init=solution)
-    task = Task(data, loss, C, tol, float(tight.dual_value))
+    problem = ours.make_problem(data, loss, C, **_penalty(l1_ratio))
+    tight = jaxmc.solve(problem, tol=tol / tighter, init=solution)
+    task = Task(data, loss, C, tol, float(tight.dual_value), l1_ratio)
     if not 0 <= (width := task.excess(np.asarray(tight.params))) <= 1.01 * tol / 10:
         raise RuntimeError(f"the tighter fit brackets the optimum only to {width:.1e}")
     params = np.asarray(solution.params)
-    if not math.isclose(primal_value(data, loss, C, params), solution.primal_value, rel_tol=1e-9):
+    value = primal_value(data, loss, C, params, l1_ratio)
+    if not math.isclose(value, solution.primal_value, rel_tol=1e-9):
         raise RuntimeError("jaxmc's objective is not that of NumPy")
     if not (excess := task.excess(params)) <= tol:
         raise RuntimeError(f"jaxmc is {excess:.1e} above the optimum")

@@ -33,7 +33,7 @@ class Explicit(Features):
 
     @abc.abstractmethod
     def column_squares(self, weights: Array) -> Array:
-        """Σ_i weights_i·φ(x_i)², feature by feature, for each column of weights if there are several."""
+        """Σ_i weights_i·φ(x_i)², feature by feature, for (n,) or (n, c) weights."""
 
     @abc.abstractmethod
     def entries(self) -> Array:

@@ -24,6 +24,7 @@ from jaxmc.models._model import Model, is_cost_sensitive
 from jaxmc.models._support import Support
 from jaxmc.problems import FlatProblem
 from jaxmc.problems._make_problem import make_problem
+from jaxmc.regularizers import Regularizer
 from jaxmc.selection._leave_one_out import UNDECIDED
 from jaxmc.selection._path import shortfall
 from jaxmc.selection._training import is_precomputed
@@ -39,7 +40,7 @@ _NEVER = -1e30
 class Classifier(ClassifierMixin, BaseEstimator):
     """A multi-class SVM or maximum-entropy model, fitted in float64 to a certified optimum.
 
-    It minimises ½‖W‖²_{2,p} + C·Σ_i weight_i·loss_i.
+    It minimises R(W) + C·Σ_i weight_i·loss_i, by default with R = ½‖W‖²_{2,p}.
 
     Args:
         loss: the name of a function in `jaxmc.losses`, or an object such as `MaxEnt(margin=1.0)`.
@@ -48,6 +49,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         kernel: None for a linear model; "linear", "rbf", "polynomial" or "precomputed"; an object
             of `jaxmc.kernels`; or a function of two rows.
         fit_intercept: adds a constant feature of 1, which is regularised like the others.
+        regularizer: another R, such as `jaxmc.regularizers.ElasticNet(0.5)`. Leave `norm_order`
+            at 2 with it.
         gamma: for a kernel given by name; "scale" is 1/(features·variance of all entries).
         degree: of "polynomial".
         coef0: of "polynomial".
@@ -69,8 +72,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
         n_iter_: the solver's steps.
     """
 
-    # For pickles that lack it.
+    # For pickles that lack them.
     warm_start = False
+    regularizer: Regularizer | None = None
 
     def __init__(
         self,
@@ -80,6 +84,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         kernel: Any = None,
         fit_intercept: bool = True,
         *,
+        regularizer: Regularizer | None = None,
         gamma: float | str = "scale",
         degree: int = 3,
         coef0: float = 1.0,
@@ -96,6 +101,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self.norm_order = norm_order
         self.kernel = kernel
         self.fit_intercept = fit_intercept
+        self.regularizer = regularizer
         self.gamma = gamma
         self.degree = degree
         self.coef0 = coef0
@@ -181,12 +187,14 @@ class Classifier(ClassifierMixin, BaseEstimator):
         if not present.all() and not loss.centered:
             # A class without weight is no rival, so the fit is that without its rows.
             mask = present | (labels[:, None] == np.arange(len(classes)))
+        is_default = isinstance(self.norm_order, numbers.Real) and self.norm_order == 2
         return {
             "loss": loss,
             "mask": mask,
             "num_classes": len(classes),
             "C": self.C,
-            "norm_order": self.norm_order,
+            "norm_order": None if is_default else self.norm_order,
+            "regularizer": self.regularizer,
             "class_cost": _names.by_class(self.class_cost, "class_cost", classes.tolist()),
         }
 

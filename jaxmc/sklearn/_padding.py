@@ -11,6 +11,7 @@ import numpy as np
 import scipy.sparse
 
 from jaxmc import kernels
+from jaxmc._part import is_own
 from jaxmc.features._sparse import Sparse
 from jaxmc.losses import Loss
 from jaxmc.models._model import Model, probabilities
@@ -45,8 +46,9 @@ def padded_problem(
         base = base.kernel
     if scipy.sparse.issparse(x) and num_rows * width * classes <= _FREE_WORK:
         x = x.toarray()
-    # A user's kernel may depend on the number of columns.
-    if kernel is None or type(base) in (kernels.Linear, kernels.RBF, kernels.Polynomial):
+    # A user's kernel or regulariser may depend on the number of columns.
+    is_plain = kernel is None or type(base) in (kernels.Linear, kernels.RBF, kernels.Polynomial)
+    if is_plain and ((regularizer := options.get("regularizer")) is None or is_own(regularizer)):
         least = min(_power_below(_FREE_PARAMETERS / classes), 32)
         # Each fold has its own vocabulary, but the same dense columns.
         width = bucket(width, least) if scipy.sparse.issparse(x) else max(width, least)

@@ -13,6 +13,8 @@ from reference import (
     make_case,
     make_sparse_case,
 )
+from sklearn.base import clone
+from sklearn.linear_model import LogisticRegression
 
 import jaxmc
 from jaxmc.regularizers import BlockNorm, ElasticNet
@@ -176,3 +178,15 @@ def test_refusals():
         with pytest.raises(ValueError, match=message):
             call()
     assert not jaxmc.bounds.applicable(problem, solution)
+
+
+def test_the_estimator_agrees_with_saga():
+    case = make_case("max_ent", plain=True)
+    peer = LogisticRegression(solver="saga", l1_ratio=0.75, fit_intercept=False, tol=1e-10)
+    peer.set_params(max_iter=10**5, random_state=0).fit(case.x, case.y)
+    options = {"fit_intercept": False, "regularizer": ElasticNet(0.75), "tol": 1e-12}
+    ours = clone(jaxmc.sklearn.Classifier("max_ent", **options)).fit(case.x, case.y)
+    assert np.allclose(ours.coef_, peer.coef_, atol=1e-5)
+    assert np.array_equal(ours.coef_ == 0, peer.coef_ == 0)
+    with pytest.raises(ValueError, match="not both"):
+        ours.set_params(norm_order=1.5).fit(case.x, case.y)

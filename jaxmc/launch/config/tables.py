@@ -11,7 +11,7 @@ import jax
 import tomli_w
 from annotated_types import Ge, Interval
 
-from jaxmc import losses, solvers
+from jaxmc import losses, regularizers, solvers
 from jaxmc.data import bundled, scaling, synthetic
 from jaxmc.data.options import ReadOptions
 from jaxmc.launch.config import composite, optimizers, schema
@@ -46,6 +46,7 @@ _KERNEL_KEYS = {
     "polynomial": {"degree": Key(Count, 3), "coef0": Key(NonNegative, 1.0)} | _GAMMA | _BUDGET,
     "precomputed": {},
 }
+_REGULARIZER_KEYS = {"block_norm": {}, "elastic_net": {"l1_ratio": Key(_Rate, 0.5)}}
 SOLVERS: dict[str, type[solvers.Solver]] = {
     "newton": solvers.Newton,
     "coordinate_ascent": solvers.CoordinateAscent,
@@ -55,7 +56,7 @@ SOLVERS: dict[str, type[solvers.Solver]] = {
 }
 _Method: Any = _one_of(["auto", *SOLVERS, "primal"])
 BUILT_IN = (*bundled.NAMES, synthetic.NAME)
-MODEL_CHOICES = {"loss": _LOSS_KEYS, "kernel": _KERNEL_KEYS}
+MODEL_CHOICES = {"loss": _LOSS_KEYS, "kernel": _KERNEL_KEYS, "regularizer": _REGULARIZER_KEYS}
 
 
 class Table:
@@ -115,6 +116,7 @@ class ModelConfig(Table):
     C: Positive | None = None
     lam: Positive | None = None
     norm_order: _NormOrder = 2.0
+    regularizer: str = "block_norm"
     kernel: str = "none"
     class_cost: list[list[float]] | None = None
     class_weight: Literal["balanced"] | dict[str, NonNegative] | None = None
@@ -131,8 +133,9 @@ class ModelConfig(Table):
     def __post_init__(self) -> None:
         if self.C is not None and self.lam is not None:
             raise ValueError("model.C and model.lam are both set; keep one, as C = 1/(lam·n).")
-        # The resolved config records the defaults of the loss and the kernel too.
-        for key, (hint, default) in (_LOSS_KEYS[self.loss] | _KERNEL_KEYS[self.kernel]).items():
+        # The resolved config records the defaults of the keys that its choices bring, too.
+        brought = _LOSS_KEYS[self.loss] | _KERNEL_KEYS[self.kernel]
+        for key, (hint, default) in (brought | _REGULARIZER_KEYS[self.regularizer]).items():
             if self.parameters.setdefault(key, default) is None:
                 raise ValueError(
                     f'model.loss = "{self.loss}" needs model.{key}: {schema.describe(hint)}.'
@@ -145,6 +148,12 @@ class ModelConfig(Table):
     def make_loss(self) -> losses.Loss:
         make = composite.make_composite if self.loss == "composite" else losses.BY_NAME[self.loss]
         return make(**self.loss_parameters())
+
+    def penalty(self, norm_order: Any) -> dict[str, Any]:
+        """The argument of `make_problem` or `select` that says what R is."""
+        if self.regularizer == "block_norm":
+            return {"norm_order": norm_order}
+        return {"regularizer": regularizers.ElasticNet(self.parameters["l1_ratio"])}
 
     def kernel_parameters(self) -> dict[str, Any]:
         return {
@@ -273,12 +282,24 @@ class Config(Table):
         if self.experiment == "audit":  # A ranking needs the margins.
             object.__setattr__(self, "loo", dataclasses.replace(self.loo, need="scores"))
 
+    def _check_regularizer(self) -> None:
+        chosen = f'model.regularizer = "{self.model.regularizer}"'
+        if self.experiment in ("complexity", "consistency", "expected_risk", "hinge_limit"):
+            raise ValueError(
+                f'experiment = "{self.experiment}" is about the block norm; remove {chosen}.'
+            )
+        if self.model.norm_order != 2 or (self.experiment == "select" and self.select.norm_order):
+            table = "model" if self.model.norm_order != 2 else "select"
+            raise ValueError(f"{table}.norm_order is for the block norm; remove it, or {chosen}.")
+
     def _check_training(self) -> None:
         data, model = self.data, self.model
         if data.train is None:
             raise ValueError("data.train is required.")
         if (model.C or model.lam) is None and self.experiment not in ("select", "complexity"):
             raise ValueError("model.C or model.lam is required; C = 1 is a usual start.")
+        if model.regularizer != "block_norm":
+            self._check_regularizer()
         given = {f"data.{key}" for key in data.to_table()}
         if self.experiment == "select" and self.select.folds is not None:
             given.add("select.folds")

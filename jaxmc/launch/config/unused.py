@@ -70,6 +70,7 @@ def _by_other_keys(config: Config) -> _Rules:
     yield gaussian, spec.probabilities, "synthetic.probabilities gives one constant input"
     yield "synthetic.wide_noise", not spec.wide_features, "synthetic.wide_features is 0"
     yield "synthetic.noise", spec.wide_features == spec.num_features, "every feature is a wide one"
+    yield "bounds", model.regularizer != "block_norm", "the risk bounds are for the block norm"
     has_bounds = config.bounds.risk or name == "complexity"
     yield "bounds.delta bounds.draws", not has_bounds, "bounds.risk is false"
     by_folds = name == "select" and config.select.folds == "data"

@@ -35,7 +35,7 @@ def prepare(config: Config) -> Task:
 
 
 def files(job: Job) -> list[str]:
-    return [*description.files(job), "distances.png", "margins.png"]
+    return [*description.files(job), *["distances.png"] * job.problem.block_normed, "margins.png"]
 
 
 def report_on(job: Job, measured: held_out.Measured) -> Report:
@@ -47,10 +47,22 @@ def report_on(job: Job, measured: held_out.Measured) -> Report:
     report = description.describe(job, fitted, full.prediction, loo)
 
     train_margin = full.margin[loo.rows]
-    lemma = bounds.loo_distance(job.problem, loo.solution, loo)
     columns = train.outcome(loo.prediction)
     columns |= {name: getattr(loo, name) for name in _COLUMNS}
-    columns |= {"distance_bound": lemma.value, "train_margin": train_margin}
+    records, figures = {}, {}
+    if job.problem.block_normed:
+        lemma = bounds.loo_distance(job.problem, loo.solution, loo)
+        largest = jax.tree.map(np.max, lemma)
+        largest = dataclasses.replace(largest, quantity=f"largest {lemma.quantity}")
+        columns["distance_bound"], records["loo_distance"] = (
+            lemma.value,
+            description.record(largest),
+        )
+        figures["distances.png"] = functools.partial(
+            plots.distances, loo=loo, bound=lemma.value, norm_order=job.config.model.norm_order
+        )
+    columns["train_margin"] = train_margin
+    figures["margins.png"] = functools.partial(plots.held_out_margins, loo=loo, train=train_margin)
 
     # Not the library's rates, which count class weights too.
     _, interval = error_rate(train.is_wrong(loo.prediction), loo.certified, train.weights)
@@ -58,10 +70,9 @@ def report_on(job: Job, measured: held_out.Measured) -> Report:
     report = description.with_errors(report, "LOO", train.errors(loo.prediction), remark)
 
     counts = {name: int(columns[name].sum()) for name in ("refitted", "certified", "converged")}
-    largest = dataclasses.replace(jax.tree.map(np.max, lemma), quantity=f"largest {lemma.quantity}")
     results = {
         "converged": report.results["converged"] and counts["converged"] == total,
-        "bounds": {"loo_distance": description.record(largest)} | report.results["bounds"],
+        "bounds": records | report.results["bounds"],
         "loo_error_interval": interval,
         "loo_rows": {"total": total, **counts},
         "work": measured.work,
@@ -75,16 +86,11 @@ def report_on(job: Job, measured: held_out.Measured) -> Report:
             "marks them. Raise solver.max_steps or loo.score_tol, or scale the data. An exact tie "
             "between two classes is never certified."
         )
-    order, tally = job.config.model.norm_order, (f"{n:,} {name}" for name, n in counts.items())
+    tally = (f"{n:,} {name}" for name, n in counts.items())
     return report.extended(
         results=results,
         tables={"rows.csv": columns},
-        plots={
-            "distances.png": functools.partial(
-                plots.distances, loo=loo, bound=lemma.value, norm_order=order
-            ),
-            "margins.png": functools.partial(plots.held_out_margins, loo=loo, train=train_margin),
-        },
+        plots=figures,
         summary=[("LOO rows", f"{total:,}: {', '.join(tally)}")],
         shortfalls=shortfalls,
     )

@@ -68,7 +68,8 @@ def run(job: Job) -> Report:
         rows = rows | {"fold": job.train.data.per_example("fold") if is_given else outcome.folds}
     is_chosen = np.arange(len(outcome.predictions)) == outcome.best
     metric = f"{_METHODS[outcome.method]} {outcome.metric.replace('_', ' ')}"
-    choice = f"C = {outcome.C:g}, norm_order = {outcome.norm_order:g}"
+    choice = f"C = {outcome.C:g}"
+    choice += f", norm_order = {outcome.norm_order:g}" * job.problem.block_normed
     shortfalls = []
     if failed := np.count_nonzero(~outcome.table["converged"]):
         shortfalls.append(
@@ -115,7 +116,6 @@ def _select(job: Job) -> selection.Selection:
             train.arrange(train.data.x),
             train.y,
             C=config.select.C,
-            norm_order=config.select.norm_order or config.model.norm_order,
             folds=_folds(job),
             seed=config.seed,
             validation=validation,
@@ -130,6 +130,7 @@ def _select(job: Job) -> selection.Selection:
             max_steps=config.solver.max_steps,
             refine=config.select.refine,
             progress=update,
+            **config.model.penalty(config.select.norm_order or config.model.norm_order),
             **problem.shared_arguments(config, train),
         )
 

@@ -25,6 +25,7 @@ _CONFIG_WORDS = {
     "Primal(optimizer)": '"primal"',
     **{solver.__name__: f'"{name}"' for name, solver in SOLVERS.items()},
     **{loss.__name__: f'"{name}"' for name, loss in jaxmc.losses.BY_NAME.items()},
+    "ElasticNet": 'the regularizer "elastic_net"',
     "Composite": 'the loss "composite"',
 }
 
@@ -79,9 +80,9 @@ def make_problem(config: Config, train: Examples, kernel: kernels.Kernel | None)
     """The problem of `[model]`. For a selection it stands for the grid, and has its least order."""
     model, arguments = config.model, shared_arguments(config, train)
     if config.experiment == "select":
-        arguments |= {"C": 1.0, "norm_order": min(config.select.norm_order or [model.norm_order])}
+        arguments |= {"C": 1.0} | model.penalty(min(config.select.norm_order or [model.norm_order]))
     else:
-        arguments |= {"C": model.C, "lam": model.lam, "norm_order": model.norm_order}
+        arguments |= {"C": model.C, "lam": model.lam} | model.penalty(model.norm_order)
     factors, x = class_factors(model, train.classes), train.arrange(train.x)
     try:
         weights = with_class_weight(factors, train.y, train.weights, len(train.classes))
@@ -100,7 +101,8 @@ def require_pairing(
     """Refuses an experiment or a solver that cannot take the problem."""
     has_orders = config.experiment == "select" and config.select.norm_order
     if config.leaves_out or config.selects_by_rows:
-        with about("select.norm_order" if has_orders else "model.norm_order"):
+        key = "model.norm_order" if problem.block_normed else "model.l1_ratio"
+        with about("select.norm_order" if has_orders else key):
             require_uniqueness(problem)
     if solver is not None:
         with about("solver.method"):

@@ -41,7 +41,10 @@ def with_table(report: Report, job: Job, model: Model) -> Report:
     first = 1 if data.index_base is None else data.index_base
     names = data.feature_names or range(first, first + len(beta))
     columns: dict[str, Any] = {"feature": list(names), "coefficient": beta}
-    if len(beta) <= _MAX_FEATURES:
+    if not job.problem.block_normed:
+        reason = "their formulas fail once model.regularizer has chosen features from the data"
+        warnings = [f"{FILE} has no standard errors: {reason}."]
+    elif len(beta) <= _MAX_FEATURES:
         shares = np.exp(log_shares[lists.mask])
         errors = standard_errors(data.x, data.offsets, lists.y, lists.weights, shares, penalty)
         columns |= _error_columns(beta, errors, is_likelihood=margin == 0)
@@ -113,6 +116,7 @@ def _warnings(names: list[Any], errors: Errors) -> list[str]:
 
 def _shown(columns: dict[str, Any]) -> list[list[str]]:
     specs = {"coefficient": ".6g", "std_error": ".6g", "robust_std_error": ".6g", "z": ".2f"}
+    specs = {key: spec for key, spec in specs.items() if key in columns}
     lines = [["feature", *specs]]
     for index, name in enumerate(columns["feature"]):
         values = {key: columns[key][index] for key in specs}

@@ -58,6 +58,9 @@ def outline(job: Job, solution: Solution, model: Model | None = None) -> Report:
     results = data_fields(job) | {
         "lam": float(job.problem.lam),
         "norm_order": job.config.model.norm_order,
+        "regularizer": job.config.model.regularizer,
+        "l1_ratio": job.config.model.parameters.get("l1_ratio"),
+        "num_nonzero": int(np.count_nonzero(solution.params)),
         "kernel": _kernel(job),
         "num_support_vectors": len(model.params) if model and model.support else None,
         "fitted_to_data": _fitted_to_data(job),
@@ -169,6 +172,10 @@ def _summary(job: Job, results: dict[str, Any]) -> list[tuple[str, str]]:
     if table.norm_order != 2:
         model.append(f"norm_order = {table.norm_order}")
     lines = {"model": model}
+    if not job.problem.block_normed:
+        count = f"{results['num_nonzero']:,} of {np.prod(job.problem.params_shape):,}"
+        ratio = f"l1_ratio = {results['l1_ratio']:g}"
+        lines["penalty"] = [table.regularizer, ratio, f"{count} parameters are not zero"]
     if kernel := results["kernel"]:
         parameters = (f"{key} = {value:.6g}" for key, value in kernel["parameters"].items())
         lines["kernel"] = [kernel["name"], *parameters]

@@ -38,6 +38,7 @@ def test_defaults_are_resolved(load):
             "loss": "max_ent",
             "C": 1.0,
             "norm_order": 2.0,
+            "regularizer": "block_norm",
             "kernel": "none",
             "scale": 1.0,
             "margin": 0.0,

@@ -188,3 +188,10 @@ def test_what_lists_cannot_mean_is_refused(run, flags, message):
     (line,) = run(flags, status=2).err.splitlines()
     assert message in line
     assert not OUT.exists()
+
+
+def test_the_elastic_net_has_coefficients_without_standard_errors(run):
+    printed = run("--config.model.regularizer=elastic_net --config.model.lam=0.1")
+    assert "has no standard errors" in printed.err
+    assert "std_error" not in (OUT / "coefficients.csv").read_text()
+    assert (column("coefficient", table="coefficients.csv") == 0).any()
