@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 AWKWARD = ["--workdir", "a b", "it's", '"$HOME" `id` \\n *', "", "--", "é;&", "two\nlines\n"]
 # Stands in for every program that the scripts start.
 RECORDER = """#!/bin/sh

@@ -13,7 +13,7 @@ from reference import make_case, make_sparse_case
 
 import jaxmc
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def assert_matches_differences(function, values):
