@@ -10,7 +10,6 @@ if _sys.argv[:1] == ["-m"] and _sys.orig_argv[-len(_sys.argv)].endswith("jaxmc.l
 
 from jaxmc import _aliases, bounds, kernels, loo, losses, regularizers, solvers
 from jaxmc._check import check
-from jaxmc.chains import Chain
 from jaxmc.data.model_file import load, save
 from jaxmc.features._candidates import Candidates
 from jaxmc.loo import LeaveOneOut, leave_one_out
@@ -24,11 +23,19 @@ from jaxmc.losses import (
     MaxHinge,
     SumHinge,
 )
-from jaxmc.models._model import make_model, predict, predict_labels, probabilities, scores
+from jaxmc.models import make_model, predict, predict_labels, probabilities, scores
+from jaxmc.problems import (
+    Chain,
+    dual_objective,
+    duality_gap,
+    make_problem,
+    optimal_beta,
+    partial_dual_objective,
+    primal_objective,
+    project_dual,
+    representer,
+)
 from jaxmc.problems import FlatProblem as Problem
-from jaxmc.problems._make_problem import make_problem
-from jaxmc.problems._objectives import dual_objective, duality_gap, primal_objective, project_dual
-from jaxmc.problems.flat._beta_form import optimal_beta, partial_dual_objective, representer
 from jaxmc.solvers import Solution, Status
 from jaxmc.solvers._solve import solve
 
@@ -82,6 +89,6 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("selection", "sklearn"):
+        if name in ("selection", "sklearn") or f"jaxmc.{name}" in _aliases.MOVED:
             return _importlib.import_module(f"jaxmc.{name}")
         raise AttributeError(f"module 'jaxmc' has no attribute {name!r}")

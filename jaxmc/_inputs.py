@@ -167,7 +167,7 @@ def as_matrix(x: Any, name: str, dtype: DTypeLike | None = None) -> Array:
         require_memory(f"a dense copy of {name}", x.shape, 3, "use fewer rows or features")
         x = x.toarray()
     array = as_numbers(x, name)
-    _require_matrix(array, name)
+    require_matrix(array, name)
     dtype = precision(array.dtype if dtype is None else dtype)
     if is_traced(array):
         return array.astype(dtype)
@@ -183,7 +183,7 @@ def as_matrix(x: Any, name: str, dtype: DTypeLike | None = None) -> Array:
 
 def as_compressed(x: Any, name: str) -> scipy.sparse.csr_array:
     """A finite copy of a SciPy sparse matrix in its `precision`, with each non-zero stored once."""
-    _require_matrix(x, name)
+    require_matrix(x, name)
     rows = scipy.sparse.csr_array(x, copy=True)
     try:
         rows.check_format(full_check=True)
@@ -212,6 +212,6 @@ def precision(dtype: DTypeLike) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float32 if narrow else np.float64)
 
 
-def _require_matrix(x: Any, name: str) -> None:
+def require_matrix(x: Any, name: str) -> None:
     if x.ndim != 2:
         raise ValueError(f"{name} must have shape (rows, features), but has shape {x.shape}")

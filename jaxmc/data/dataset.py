@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from jaxmc.models._model import Label
+from jaxmc.models import Label
 
 # No digit can match in two ways, so a long cell takes linear time.
 NUMBER = r"[+-]?(\d++\.?\d*+|\.\d++)([eE][+-]?\d++)?"

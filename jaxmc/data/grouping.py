@@ -10,7 +10,7 @@ import numpy as np
 from jaxmc.data.dataset import Dataset, find_classes, parse_label
 from jaxmc.data.options import ReadOptions
 from jaxmc.data.text import quote
-from jaxmc.models._model import Label
+from jaxmc.models import Label
 
 CHOICES: dict[Label, int] = {1: 1, "true": 1, "yes": 1, 0: 0, -1: 0, "false": 0, "no": 0}
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxmc.data.dataset import WARNING, Dataset, parse_label
 from jaxmc.data.options import Expected, ReadOptions
 from jaxmc.data.text import clean, quote, simplify
-from jaxmc.models._model import Label
+from jaxmc.models import Label
 
 DROP = 'data.missing = "drop" leaves such rows out'
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "."}

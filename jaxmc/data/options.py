@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import numpy as np
 from annotated_types import Ge, Interval
 
-from jaxmc.models._model import Label
+from jaxmc.models import Label
 
 Column = int | str
 """A table's column by name or by number from 1, or the name of an array in an archive."""

@@ -8,7 +8,7 @@ import scipy.sparse
 
 from jaxmc._inputs import require_memory
 from jaxmc.kernels import WithIntercept
-from jaxmc.models._model import Scaling
+from jaxmc.models import Scaling
 
 Method = Literal["none", "standard", "max_abs", "unit_norm"]
 

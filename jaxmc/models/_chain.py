@@ -11,8 +11,8 @@ from jax import Array
 from jaxmc import _inputs, _names
 from jaxmc._numerics.pytree import register_variant
 from jaxmc.losses import MaxEnt
-from jaxmc.models import _model as ordinary
-from jaxmc.models._model import Model
+from jaxmc.models import _flat
+from jaxmc.models._model import Model, fitted_params
 from jaxmc.problems import ChainProblem
 from jaxmc.problems.chain._chain import Chain, as_tokens
 from jaxmc.problems.chain._layout import Layout
@@ -31,7 +31,7 @@ def make_model(problem: ChainProblem, solution: Solution) -> ChainModel:
     """`jaxmc.make_model` for label sequences."""
     margin = problem.scale_and_margin[1]
     costs_count = _inputs.is_traced(margin) or bool(np.any(np.asarray(margin) != 0))
-    params = ordinary.fitted_params(problem, solution)
+    params = fitted_params(problem, solution)
     return ChainModel(params, problem.loss, costs_count, feature_names=problem.feature_names)
 
 
@@ -70,7 +70,7 @@ def _potentials(model: Model, x: Any, mask: Any) -> tuple[Layout, Potentials]:
         raise ValueError("This model was fitted on label sequences, so x must be a jaxmc.Chain.")
     rows, layout = as_tokens(Chain(_names.by_name(x.tokens, model.feature_names), x.lengths))
     emissions, transitions = split(model.params)
-    nodes = ordinary.scores(Model(emissions, model.loss, scaling=model.scaling), rows)
+    nodes = _flat.scores(Model(emissions, model.loss, scaling=model.scaling), rows)
     if mask is not None:
         nodes = jnp.where(_allowed(layout, mask, len(transitions)), nodes, -jnp.inf)
     return layout, Potentials(nodes, jnp.asarray(transitions, nodes.dtype))

@@ -10,8 +10,7 @@ from jax import Array
 
 from jaxmc import _inputs
 from jaxmc._numerics.rounding import is_double
-from jaxmc.problems import FlatProblem
-from jaxmc.problems._make_problem import _regularization
+from jaxmc.problems import FlatProblem, lam_of
 from jaxmc.regularizers import BlockNorm
 
 # The automatic grid in half decades, from the C at which one row's weight in P/lam is 1.
@@ -24,7 +23,7 @@ class Point(NamedTuple):
 
     def of(self, problem: FlatProblem) -> FlatProblem:
         """The problem that `make_problem` gives at this point."""
-        lam = _regularization(None, self.C, problem.num_rows, problem.dtype)
+        lam = lam_of(None, self.C, problem.num_rows, problem.dtype)
         regularizer = problem.regularizer
         if problem.block_normed:
             regularizer = BlockNorm(self.norm_order).validated(problem.dtype)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxmc.loo import LeaveOneOut
-from jaxmc.models._model import Model
+from jaxmc.models import Model
 from jaxmc.problems import FlatProblem
 from jaxmc.solvers import Solution
 

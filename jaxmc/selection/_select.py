@@ -13,8 +13,8 @@ from jaxmc.data.scaling import Method
 from jaxmc.loo._lanes import one_blas_thread
 from jaxmc.loo._refit import require_uniqueness
 from jaxmc.losses import Loss
-from jaxmc.models._model import make_model
-from jaxmc.problems._make_problem import chosen_regularizer
+from jaxmc.models import make_model
+from jaxmc.problems import chosen_regularizer
 from jaxmc.regularizers import Regularizer
 from jaxmc.regularizers._block_norm import has_beta_form
 from jaxmc.selection._folds import assign_folds, cross_validate
@@ -38,7 +38,7 @@ def select(
     *,
     loss: Loss,
     C: Any = None,
-    norm_order: Any = None,
+    norm_order: Any = 2.0,
     regularizer: Regularizer | None = None,
     folds: Any = None,
     seed: int = 0,
@@ -69,7 +69,7 @@ def select(
         y: labels of any kind. Integers from 0 are the classes' indices. Others are sorted, and
             become `model.labels`.
         C: the values to try. By default 11, over five decades that suit the features' size.
-        norm_order: one value, or those to try with every C. By default 2.
+        norm_order: one value, or those to try with every C.
         regularizer: one to use at every C, in place of `norm_order`.
         folds: the number of stratified folds, or an integer for each row that names its fold.
         seed: shuffles the rows before they are dealt into folds.

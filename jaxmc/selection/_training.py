@@ -10,10 +10,8 @@ import scipy.sparse
 from jaxmc import _inputs, _names, kernels
 from jaxmc.data.scaling import Method, Preprocessing, without_intercept
 from jaxmc.features._candidates import Candidates, as_lists
-from jaxmc.models._model import Scaling
-from jaxmc.problems import FlatProblem
-from jaxmc.problems._labels import as_classes, find_labels
-from jaxmc.problems._make_problem import make_problem
+from jaxmc.models import Scaling
+from jaxmc.problems import FlatProblem, as_classes, find_labels, make_problem
 from jaxmc.selection._weights import by_index, checked_weights, with_class_weight
 
 
@@ -52,7 +50,7 @@ def as_rows(x: Any, name: str, names: _names.Names | None = None) -> Rows:
         matrix = _inputs.as_compressed(x, name)
     else:
         matrix = _inputs.as_numbers(_names.by_name(x, names), name)
-        _inputs._require_matrix(matrix, name)
+        _inputs.require_matrix(matrix, name)
         narrow = matrix.dtype.kind not in "biu" and matrix.itemsize <= 4
         matrix = _inputs.as_floats(matrix, name, np.float32 if narrow else np.float64)
     if 0 in matrix.shape:

@@ -7,9 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from jaxmc import _inputs, _names
-from jaxmc.problems import Certificate, FlatProblem
-from jaxmc.problems._labels import as_classes
-from jaxmc.problems._make_problem import make_problem
+from jaxmc.problems import Certificate, FlatProblem, as_classes, make_problem
 from jaxmc.selection._grid import Point
 from jaxmc.selection._path import Examiner, Settings, examiner, follow
 from jaxmc.selection._training import Prepared, Rows, Training, as_rows, is_precomputed

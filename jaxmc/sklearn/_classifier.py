@@ -20,10 +20,8 @@ from jaxmc.features._gram import Gram
 from jaxmc.loo import LeaveOneOut, leave_one_out
 from jaxmc.loo._refit import require_convexity, require_uniqueness
 from jaxmc.losses import MaxEnt
-from jaxmc.models._model import Model, is_cost_sensitive
-from jaxmc.models._support import Support
-from jaxmc.problems import FlatProblem
-from jaxmc.problems._make_problem import make_problem
+from jaxmc.models import Model, Support, is_cost_sensitive
+from jaxmc.problems import FlatProblem, make_problem
 from jaxmc.regularizers import Regularizer
 from jaxmc.selection._leave_one_out import UNDECIDED
 from jaxmc.selection._path import shortfall
@@ -187,13 +185,12 @@ class Classifier(ClassifierMixin, BaseEstimator):
         if not present.all() and not loss.centered:
             # A class without weight is no rival, so the fit is that without its rows.
             mask = present | (labels[:, None] == np.arange(len(classes)))
-        is_default = isinstance(self.norm_order, numbers.Real) and self.norm_order == 2
         return {
             "loss": loss,
             "mask": mask,
             "num_classes": len(classes),
             "C": self.C,
-            "norm_order": None if is_default else self.norm_order,
+            "norm_order": self.norm_order,
             "regularizer": self.regularizer,
             "class_cost": _names.by_class(self.class_cost, "class_cost", classes.tolist()),
         }

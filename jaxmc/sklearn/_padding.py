@@ -14,10 +14,8 @@ from jaxmc import kernels
 from jaxmc._part import is_own
 from jaxmc.features._sparse import Sparse
 from jaxmc.losses import Loss
-from jaxmc.models._model import Model, probabilities
-from jaxmc.models._support import Support, kernel_scores
-from jaxmc.problems import FlatProblem
-from jaxmc.problems._make_problem import make_problem
+from jaxmc.models import Model, Support, kernel_scores, probabilities
+from jaxmc.problems import FlatProblem, make_problem
 from jaxmc.solvers import Solution
 
 # Problems are padded freely while a product with the parameters stays below this many

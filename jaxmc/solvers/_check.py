@@ -5,8 +5,7 @@ import numpy as np
 
 from jaxmc.checks._trial import Trial, fail, require, require_whole, traced
 from jaxmc.losses import MaxEnt, MaxHinge
-from jaxmc.problems import Problem
-from jaxmc.problems._make_problem import make_problem
+from jaxmc.problems import Problem, make_problem
 from jaxmc.solvers._base import Solver
 from jaxmc.solvers._loop import starting_point
 from jaxmc.solvers._solve import solve

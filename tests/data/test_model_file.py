@@ -10,8 +10,7 @@ import pytest
 
 import jaxmc
 from jaxmc import kernels
-from jaxmc.models._model import Model, Scaling
-from jaxmc.models._support import Support
+from jaxmc.models import Model, Scaling, Support
 
 FORMAT_1 = Path(__file__).with_name("format_1.npz")
 MODEL = Model(

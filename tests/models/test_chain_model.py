@@ -9,8 +9,7 @@ from chain_reference import CLASSES, make_words
 from scipy.special import softmax
 
 import jaxmc
-from jaxmc.models._chain import ChainModel
-from jaxmc.models._model import Model, Scaling
+from jaxmc.models import ChainModel, Model, Scaling
 
 WORDS = make_words()
 PARAMS = np.random.default_rng(1).normal(size=(4 + CLASSES, CLASSES))

@@ -11,8 +11,7 @@ from sklearn.metrics import pairwise
 
 import jaxmc
 from jaxmc import kernels
-from jaxmc.models._model import Model, Scaling
-from jaxmc.models._support import Support
+from jaxmc.models import Model, Scaling, Support
 
 PARAMS = np.array([[1.0, 0.0, -1.0], [0.0, 2.0, 1.0]])
 HINGE = Model(PARAMS, jaxmc.MaxHinge())
@@ -43,7 +42,7 @@ def test_scores_and_predictions_by_hand(form):
 
 
 def test_sparse_rows_are_scored_in_blocks(monkeypatch):
-    monkeypatch.setattr("jaxmc.models._model._BLOCK_ENTRIES", 4)
+    monkeypatch.setattr("jaxmc.models._flat._BLOCK_ENTRIES", 4)
     assert jaxmc.scores(HINGE, scipy.sparse.csr_array(X)).tolist() == SCORES
 
 

@@ -7,7 +7,7 @@ import scipy.sparse
 
 import jaxmc
 from jaxmc.data.scaling import fit_scaling
-from jaxmc.models._model import Model, Scaling
+from jaxmc.models import Model, Scaling
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(7, 5)) * (RANDOM.random((7, 5)) < 0.6)

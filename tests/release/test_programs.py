@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from release import observed
 
+import jaxmc
 from jaxmc.launch import run
 
 FIXTURES, ROOT = Path(__file__).parent / "fixtures", Path(__file__).parents[2]
@@ -49,3 +50,9 @@ def test_the_released_examples_run(page, tmp_path, monkeypatch):
     names = {}
     exec(program, names)
     assert "jaxmc" in names
+
+
+def test_a_moved_module_is_still_an_attribute_of_the_package():
+    assert jaxmc.chains.Chain is jaxmc.Chain
+    assert jaxmc.model.predict is jaxmc.predict
+    assert jaxmc.problem.Problem is jaxmc.Problem

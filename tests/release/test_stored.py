@@ -1,11 +1,13 @@
 """What users stored with the release opens whole, and gives the release's values."""
 
 import json
+import lzma
 import pickle
 import shutil
 import tarfile
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -117,3 +119,15 @@ def test_a_finished_workdir_predicts_and_takes_its_own_config_again(launch):
     results = launch("finished/config.toml", "finished")
     assert released.keys() <= results.keys()
     assert results["primal_value"] == pytest.approx(released["primal_value"], rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["block_norm", "sparse", "kernel", "candidates", "chain"])
+def test_a_pickled_problem_certifies_its_solution(name):
+    stored = pickle.loads(lzma.decompress(ARCHIVE.with_name("problems.pickle.xz").read_bytes()))
+    x, problem, solution, loo = stored[name]
+    value = jax.jit(jaxmc.primal_objective)(problem, solution.params)
+    assert value == pytest.approx(float(solution.primal_value), rel=1e-10)
+    gap = jax.jit(jaxmc.duality_gap)(problem, solution.params, solution.dual)
+    assert gap == pytest.approx(float(solution.gap), rel=1e-3, abs=1e-12)
+    if loo is not None:
+        assert len(loo.stage) == len(loo.transitions) == len(x.lengths)

@@ -24,7 +24,7 @@ from jaxmc.data.tables.columns import (
 )
 from jaxmc.data.tables.table import Block, Table
 from jaxmc.data.text import clean, quote, simplify
-from jaxmc.models._model import Label
+from jaxmc.models import Label
 
 _NUMERIC_ROLES = ("weight", "cost")
 _TOTALS = ("total", "totals", "grandtotal")

@@ -16,7 +16,7 @@ from jaxmc.data.options import Column, Expected, ReadOptions, is_required
 from jaxmc.data.tables import cells, ids
 from jaxmc.data.tables.table import Table
 from jaxmc.data.text import clean, quote, simplify
-from jaxmc.models._model import Label
+from jaxmc.models import Label
 
 _UNNAMED = re.compile(r"column \d+")
 _LABEL_NAME = re.compile(r"(class|target)?(labels?|class|targets?)(name|id)?")

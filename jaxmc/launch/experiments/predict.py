@@ -18,8 +18,7 @@ from jaxmc.launch.inputs.examples import Examples, Lists, Sequences, best, make_
 from jaxmc.launch.inputs.memory import check_memory
 from jaxmc.launch.reports import description
 from jaxmc.launch.reports.report import Report
-from jaxmc.models._chain import ChainModel
-from jaxmc.models._model import Model, Scaling
+from jaxmc.models import ChainModel, Model, Scaling
 
 _LINES = {"lists": ["candidates.csv"], "sequences": ["tokens.csv"]}
 

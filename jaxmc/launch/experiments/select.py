@@ -18,7 +18,7 @@ from jaxmc.launch.inputs.job import BadDataError, Job, make_job
 from jaxmc.launch.reports import fits
 from jaxmc.launch.reports.report import Report, format_interval
 from jaxmc.launch.runtime import progress
-from jaxmc.problems._make_problem import _regularization
+from jaxmc.problems import lam_of
 from jaxmc.selection._folds import assign_folds
 
 _METHODS = {"leave_one_out": "leave-one-out", "k_fold": "k-fold", "validation": "validation"}
@@ -32,7 +32,7 @@ def prepare(config: Config) -> Task:
         raise ValueError('select.metric cannot be "balanced_error": a list has no classes.')
     with problem.about("[select]"):
         for value in table.C or ():
-            _regularization(None, value, len(train), np.dtype(config.dtype))
+            lam_of(None, value, len(train), np.dtype(config.dtype))
         if (folds := _folds(job)) is not None:
             assign_folds(folds, config.seed, train.y, train.weights)
     files = *fit.files(job), "selection.csv", "selection.png", fits.FILE

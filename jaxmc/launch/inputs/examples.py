@@ -10,7 +10,7 @@ import scipy.sparse
 import jaxmc
 from jaxmc import _rates
 from jaxmc.data.dataset import Dataset, class_indices
-from jaxmc.models._model import Label, Model, Scaling
+from jaxmc.models import Label, Model, Scaling
 from jaxmc.selection._weights import balanced
 
 

@@ -15,7 +15,7 @@ from jaxmc.launch.inputs import reading, sharding
 from jaxmc.launch.inputs.examples import Examples, make_examples
 from jaxmc.launch.inputs.memory import check_memory
 from jaxmc.launch.inputs.problem import make_kernel, make_problem, make_solver, require_pairing
-from jaxmc.models._model import Scaling
+from jaxmc.models import Scaling
 from jaxmc.problems import FlatProblem
 
 

@@ -13,7 +13,7 @@ from jaxmc.launch.config.optimizers import make_optimizer
 from jaxmc.launch.config.tables import SOLVERS, Config, ModelConfig
 from jaxmc.launch.inputs.examples import Examples
 from jaxmc.loo._refit import require_uniqueness
-from jaxmc.models._model import Label
+from jaxmc.models import Label
 from jaxmc.selection._weights import with_class_weight
 from jaxmc.solvers import _loop
 from jaxmc.solvers._sharded import require_shardable

@@ -11,7 +11,7 @@ from jaxmc.data.options import Expected
 from jaxmc.data.text import quote
 from jaxmc.launch.config import Config, DataConfig
 from jaxmc.launch.inputs import sampling
-from jaxmc.models._model import Label
+from jaxmc.models import Label
 
 _KINDS = {"rows": "rows", "lists": "candidate lists", "sequences": "label sequences"}
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxmc.data import synthetic
 from jaxmc.data.dataset import Dataset, class_indices, find_classes
 from jaxmc.launch.config import Config
-from jaxmc.models._model import Label
+from jaxmc.models import Label
 
 _STREAMS = ("classes", "order", "train", "validation")
 

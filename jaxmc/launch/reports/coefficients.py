@@ -10,7 +10,7 @@ from jaxmc.hessians._standard_errors import Errors, standard_errors
 from jaxmc.launch.inputs.examples import Lists
 from jaxmc.launch.inputs.job import Job
 from jaxmc.launch.reports.report import Report
-from jaxmc.models._model import Model
+from jaxmc.models import Model
 
 FILE = "coefficients.csv"
 # Standard errors take two eigendecompositions of a matrix of this size.

@@ -13,7 +13,7 @@ from jaxmc.data.scaling import without_intercept
 from jaxmc.launch.inputs.job import Job
 from jaxmc.launch.reports import coefficients
 from jaxmc.launch.reports.report import Report
-from jaxmc.models._model import Model
+from jaxmc.models import Model
 from jaxmc.solvers import Solution, _record
 
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxmc.data.dataset import parse_label
-from jaxmc.models._model import Model
+from jaxmc.models import Model
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,11 +10,13 @@ import scipy.sparse
 
 from jaxmc import _inputs, _names
 from jaxmc.features._explicit import explicit
+from jaxmc.features._make_features import as_rows, make_features
 from jaxmc.losses import Loss, MaxEnt, MaxHinge
-from jaxmc.problems import _make_problem as ordinary
+from jaxmc.problems._arguments import count_classes, is_euclidean, lam_of, warn_of_empty_classes
 from jaxmc.problems.chain._chain import Chain, as_tokens
 from jaxmc.problems.chain._layout import Layout
 from jaxmc.problems.chain._problem import ChainProblem
+from jaxmc.regularizers import Regularizer
 from jaxmc.regularizers._block_norm import has_beta_form
 
 _HAMMING = "the cost of a labelling is always the number of its wrong labels"
@@ -29,31 +31,24 @@ _REFUSED = {
 def make_problem(
     x: Chain,
     y: Any,
-    *,
     loss: Loss,
-    lam: Any = None,
-    C: Any = None,
-    norm_order: Any = None,
-    regularizer: Any = None,
-    kernel: Any = None,
-    weights: Any = None,
-    mask: Any = None,
-    cost: Any = None,
-    class_cost: Any = None,
-    num_classes: int | None = None,
-    gram_budget: float = 0.0,
+    regularizer: Regularizer,
+    *,
+    lam: Any,
+    C: Any,
+    weights: Any,
+    num_classes: int | None,
+    gram_budget: float,
+    **refused: Any,
 ) -> ChainProblem:
     """`jaxmc.make_problem` for label sequences."""
-    if not isinstance(x, Chain):
-        raise ValueError("a Chain holds the tokens, so it must be x, the first argument")
-    regularizer = ordinary.chosen_regularizer(norm_order, regularizer)
-    _refuse(loss, regularizer, kernel=kernel, mask=mask, cost=cost, class_cost=class_cost)
+    _refuse(loss, regularizer, **refused)
     _names.warn_of_row_order(tokens=x.tokens, y=y)
     _names.warn_of_row_order(lengths=x.lengths, weights=weights)
     rows, layout = as_tokens(x)
-    rows = ordinary._matrix(rows, None, "tokens")
+    rows = as_rows(rows, None, "tokens")
     y, layout = _padded_labels(_inputs.as_numbers(y, "y"), layout, np.ndim(x.tokens) == 3)
-    is_inferred, num_classes = num_classes is None, ordinary._count_classes(y, num_classes, {})
+    is_inferred, num_classes = num_classes is None, count_classes(y, num_classes, {})
     labels = _inputs.as_indices(y, "y", num_classes)
 
     count, dtype = len(labels), rows.dtype
@@ -72,12 +67,12 @@ def make_problem(
         advice = "drop the empty columns of tokens, or use fewer labels"
         _inputs.require_memory("parameters", (rows.shape[1], num_classes), 24, advice)
     if is_inferred and xp is np:
-        ordinary.warn_of_empty_classes(labels[layout.occupied], num_classes)
+        warn_of_empty_classes(labels[layout.occupied], num_classes)
     return ChainProblem(
-        features=explicit(ordinary._features(rows, None, gram_budget)),
+        features=explicit(make_features(rows, None, gram_budget)),
         labels=jax.device_put(xp.where(layout.occupied, labels, -1)),
         weights=jax.device_put(weights),
-        lam=jax.device_put(ordinary._regularization(lam, C, count, dtype)),
+        lam=jax.device_put(lam_of(lam, C, count, dtype)),
         loss=loss.validated(dtype),
         layout=jax.device_put(layout),
         num_classes=num_classes,
@@ -98,7 +93,7 @@ def _refuse(loss: Any, regularizer: Any, **options: Any) -> None:
             f"label sequences take no regularizer such as {type(regularizer).__name__}: their "
             "solvers and certificate are for ½‖W‖² alone"
         )
-    if not ordinary.is_euclidean(regularizer):
+    if not is_euclidean(regularizer):
         raise ValueError(
             "label sequences need norm_order 2, which cannot be traced: one weight vector scores "
             "all labellings, so there are no class blocks to take a norm over"

@@ -27,6 +27,8 @@ from jaxmc.regularizers._block_norm import Euclidean
 
 # While it takes no more slots than this in all, the hinge's dual has one for every edge.
 _AMPLE_SLOTS = 2**17
+# As a default of the class, it also serves the pickles that hold no regulariser.
+_EUCLIDEAN = Euclidean()
 
 
 @register_variant
@@ -44,7 +46,7 @@ class ChainProblem(Problem):
     loss: Loss
     layout: Layout
     num_classes: int = dataclasses.field(metadata={"static": True})
-    regularizer: Regularizer = dataclasses.field(default_factory=Euclidean)
+    regularizer: Regularizer = _EUCLIDEAN
     feature_names: tuple[str, ...] | None = dataclasses.field(default=None, metadata=HOST_ONLY)
 
     @property

@@ -11,13 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxmc.data import model_parts
 from jaxmc.data.atomic import atomic_write
+from jaxmc.data.model_file import parts
 from jaxmc.data.text import DAMAGE
 from jaxmc.kernels import Precomputed
-from jaxmc.models._chain import ChainModel
-from jaxmc.models._model import Model, Scaling
-from jaxmc.models._support import Support
+from jaxmc.models import ChainModel, Model, Scaling, Support
 
 _FORMAT = "jaxmc.model"
 _FORMAT_VERSION = 1
@@ -52,7 +50,7 @@ def _as_arrays(model: Model) -> dict[str, Any]:
         "format": _FORMAT,
         "format_version": _FORMAT_VERSION,
         "kind": _kind(model) + _OFFSET * (model.offset is not None),
-        "loss": model_parts.describe_loss(model.loss),
+        "loss": parts.describe_loss(model.loss),
         "cost_sensitive": model.cost_sensitive,
         "scaling": scaling and {"unit_norm": scaling.unit_norm, "intercept": scaling.intercept},
         "labels": model.labels,
@@ -66,7 +64,7 @@ def _as_arrays(model: Model) -> dict[str, Any]:
     if scaling is not None:
         arrays |= {"shift": scaling.shift, "divisor": scaling.divisor}
     if support is not None:
-        header |= {"kernel": model_parts.describe_kernel(support.kernel), "width": support.width}
+        header |= {"kernel": parts.describe_kernel(support.kernel), "width": support.width}
         arrays["support_indices"] = support.indices
         if support.vectors is not None:
             arrays["support_vectors"] = support.vectors
@@ -91,7 +89,7 @@ def load(path: str | os.PathLike[str]) -> Model:
             newer = f"holds a model of kind {kind!r}, which this jaxmc does not know"
         else:
             return _build(header, arrays)
-    except model_parts.UnknownPartError as error:
+    except parts.UnknownPartError as error:
         newer = f"{error}, which this jaxmc does not know"
     except KeyError as error:
         raise ValueError(f"{path} is damaged: {error} is missing.") from None
@@ -132,11 +130,11 @@ def _parse_header(archive: Mapping[str, np.ndarray]) -> dict[str, Any] | None:
 
 
 def _build(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Model:
-    loss = model_parts.build_loss(header["loss"])
+    loss = parts.build_loss(header["loss"])
     scaling, labels, support = header["scaling"], header["labels"], None
     kind = header["kind"].removesuffix(_OFFSET)
     if kind == "kernel":
-        kernel = model_parts.build_kernel(header["kernel"])
+        kernel = parts.build_kernel(header["kernel"])
         given = isinstance(kernel.base, Precomputed)
         if given and "support_vectors" in arrays:
             raise ValueError("a precomputed kernel has no support_vectors.")

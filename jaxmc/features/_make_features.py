@@ -1,0 +1,46 @@
+"""The choice of a storage for users' rows."""
+
+import dataclasses
+import numbers
+from typing import Any
+
+import jax
+import scipy.sparse
+
+from jaxmc import _inputs
+from jaxmc._numerics import devices
+from jaxmc.features._base import Features
+from jaxmc.features._dense import Dense
+from jaxmc.features._joint import Joint
+from jaxmc.features._make_gram import make_gram
+from jaxmc.features._sparse import Sparse
+from jaxmc.kernels import as_kernel
+
+# From this share of non-zeros, a dense matrix takes little more room, and is much faster.
+_DENSE_SHARE = 1 / 3
+
+
+# An output of jit is a copy, so the matrix itself is put back afterwards.
+_dense = jax.jit(lambda x: dataclasses.replace(Dense.of(x), x=x[:0]))
+_dense_joint = jax.jit(Joint.of_dense)
+
+
+def as_rows(x: Any, kernel: Any, name: str = "x") -> Any:
+    devices.warn_unless_ieee()
+    if scipy.sparse.issparse(x):
+        x = _inputs.as_compressed(x, name)
+        if kernel is None and x.nnz < _DENSE_SHARE * x.shape[0] * x.shape[1]:
+            return x
+    return _inputs.as_matrix(x, name)
+
+
+def make_features(x: Any, kernel: Any, gram_budget: float) -> Features:
+    if kernel is None:
+        return Sparse.of(x) if scipy.sparse.issparse(x) else dataclasses.replace(_dense(x), x=x)
+    if not isinstance(gram_budget, numbers.Real) or not float(gram_budget) >= 0:
+        raise ValueError(f"gram_budget must be a number of bytes, but got {gram_budget!r}")
+    return make_gram(as_kernel(kernel, x.dtype), x, gram_budget)
+
+
+def make_joint(rows: Any, mask: Any) -> Joint:
+    return Joint.of_sparse(rows, mask) if scipy.sparse.issparse(rows) else _dense_joint(rows, mask)
