@@ -25,6 +25,11 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def namespace(*values: Any) -> Any:
+    """NumPy, unless a value holds a tracer."""
+    return jnp if is_traced(values) else np
+
+
 def is_readable(value: Any) -> bool:
     """Whether this process can see the entries: they are neither traced nor on other hosts."""
     return not is_traced(value) and getattr(value, "is_fully_addressable", True)
@@ -120,7 +125,7 @@ def broadcast(table: Any, name: str, shape: tuple[int, ...]) -> Any:
     """Numbers in the scores' shape."""
     table = as_numbers(by_class(table, name), name)
     try:
-        return (jnp if is_traced(table) else np).broadcast_to(table, shape)
+        return namespace(table).broadcast_to(table, shape)
     except ValueError:
         raise ValueError(
             f"{name} has shape {table.shape}, which does not broadcast to the scores' {shape}"

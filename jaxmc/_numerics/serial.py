@@ -72,8 +72,8 @@ def get(array: Array, *index: Any) -> Array:
     """`array[index]`, for indices in range."""
     rest = array.shape[len(index) :]
     sizes = (1,) * len(index) + rest
-    found = jax.lax.dynamic_slice(array, _start(array, index), sizes, allow_negative_indices=False)
-    return jax.lax.reshape(found, rest)
+    piece = jax.lax.dynamic_slice(array, _start(array, index), sizes, allow_negative_indices=False)
+    return jax.lax.reshape(piece, rest)
 
 
 def put(array: Array, value: Any, *index: Any) -> Array:
@@ -109,7 +109,7 @@ def _shorten(vector: Array, combine: Callable[[Array, Array], Array], neutral: f
     if len(vector) <= width:
         return vector
     pieces = jnp.pad(vector, (0, -len(vector) % width), constant_values=neutral).reshape(-1, width)
-    return loop(1, len(pieces), lambda k, found: combine(found, get(pieces, k)), pieces[0])
+    return loop(1, len(pieces), lambda k, combined: combine(combined, get(pieces, k)), pieces[0])
 
 
 def shuffled(

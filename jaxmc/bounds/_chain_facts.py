@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc.bounds._conditions import namespace, on_host, or_infinite
+from jaxmc._inputs import namespace
+from jaxmc.bounds._conditions import on_host, or_infinite
 from jaxmc.bounds._facts import Facts, weighted_means
 from jaxmc.loo._result import ChainLeaveOneOut
 from jaxmc.problems import ChainProblem
@@ -21,16 +22,16 @@ from jaxmc.problems.chain._recursions import forward
 def read_facts(problem: Any, params: Array, dual: Array, status: Array) -> Facts:
     """The facts, with the upper bound on M. Those that serve only unit costs are left unproved."""
     del status
-    found, value_error, removed = examine(problem, params, dual)
+    certificate, value_error, removed = examine(problem, params, dual)
     weights, reach = problem.weights, problem.reach
     kappa = problem.widen((problem.row_costs * reach**2).max())
     log_candidates = problem.lengths.astype(problem.dtype) * float(np.log(problem.num_classes))
     bounds = {
-        "objective": problem.num_rows * (found.primal_value + value_error) / weights.sum(),
+        "objective": problem.num_rows * (certificate.primal_value + value_error) / weights.sum(),
         "kappa": kappa,
         "removed": removed,
         # docs/bounds.md derives this multiple.
-        "inexactness": 2 * jnp.sqrt(2 * found.gap(problem) / problem.lam),
+        "inexactness": 2 * jnp.sqrt(2 * certificate.gap(problem) / problem.lam),
         "log_candidates": jnp.average(log_candidates, weights=weights),
         "squared_reach": reach.max() ** 2,
     }

@@ -13,9 +13,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmc import _inputs
+from jaxmc._inputs import namespace
 from jaxmc.bounds import _sample
 from jaxmc.bounds._bound import Bound
-from jaxmc.bounds._conditions import namespace, or_infinite
+from jaxmc.bounds._conditions import or_infinite
 from jaxmc.problems import FlatProblem
 
 _TRIED_ORDERS = 512

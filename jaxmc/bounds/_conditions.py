@@ -3,10 +3,9 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxmc._inputs import is_traced
+from jaxmc._inputs import is_traced, namespace
 
 
 class NotApplicableError(ValueError):
@@ -22,11 +21,6 @@ def need(condition: Any, reason: str) -> None:
 def on_host(values: Any) -> Any:
     """NumPy's arithmetic needs no compilation. Tracers stay as they are."""
     return jax.tree.map(lambda v: v if is_traced(v) else np.asarray(v)[()], values)
-
-
-def namespace(*values: Any) -> Any:
-    """NumPy, unless a value holds a tracer."""
-    return jnp if is_traced(values) else np
 
 
 def or_infinite(value: Any, condition: Any = True) -> Any:

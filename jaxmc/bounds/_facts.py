@@ -40,16 +40,16 @@ class Facts(NamedTuple):
 @jax.jit
 def read_facts(problem: FlatProblem, params: Array, dual: Array, status: Array) -> Facts:
     """The solution may be that of another lam or other weights, so it is certified afresh."""
-    found = problem.certify(params, dual)
+    certificate = problem.certify(params, dual)
     features, regularizer, weights = problem.features, problem.regularizer, problem.weights
     modulus, reach, total = regularizer.modulus, problem.reach, weights.sum()
     kappa = (problem.row_costs * reach**2).max() / modulus
     widen = 1 + features.norm_error
-    radius = jnp.sqrt(2 * found.gap(problem) / problem.lam / modulus)
+    radius = jnp.sqrt(2 * certificate.gap(problem) / problem.lam / modulus)
 
-    scores = features.bounded_scores(found.params)
+    scores = features.bounded_scores(certificate.params)
     violations, error = bounded_violations(problem, scores)
-    lengths, length_errors = features.bounded_lengths(found.params, scores)
+    lengths, length_errors = features.bounded_lengths(certificate.params, scores)
     norm = regularizer.norm(lengths + length_errors)
     raised = violations + error[:, None]
     value = problem.objective(problem.row_loss.value(raised), norm**2 / 2)
@@ -60,7 +60,7 @@ def read_facts(problem: FlatProblem, params: Array, dual: Array, status: Array) 
         "objective": problem.num_rows * value / total,
         "kappa": widen * kappa,
         "factor": widen * jnp.maximum(1 + kappa, 2 * kappa),
-        "removed": widen * problem.dual_lengths(found.dual) / modulus,
+        "removed": widen * problem.dual_lengths(certificate.dual) / modulus,
         # docs/bounds.md derives these multiples.
         "inexactness": (2 if problem.euclidean else 1 + 1.5**0.5) * radius,
         "hinge": (weights * jnp.maximum(worst + reach * radius, 0)).sum() / total,
@@ -68,7 +68,7 @@ def read_facts(problem: FlatProblem, params: Array, dual: Array, status: Array) 
         "squared_reach": widen * reach.max() ** 2,
         "separator": jnp.where(margin > 0, (norm / margin) ** 2, jnp.inf),
     }
-    proved = found.convex & (status != int(Status.NOT_CONVEX)) & (modulus > 0)
+    proved = certificate.convex & (status != int(Status.NOT_CONVEX)) & (modulus > 0)
     return Facts(
         **{name: or_infinite(bound, proved) for name, bound in bounds.items()},
         hard_margin=(weights == 1).all() & (kappa >= 1),

@@ -15,9 +15,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxmc._inputs import namespace
 from jaxmc.bounds import _complexity, _sample
 from jaxmc.bounds._bound import Bound
-from jaxmc.bounds._conditions import NotApplicableError, namespace, on_host, or_infinite
+from jaxmc.bounds._conditions import NotApplicableError, on_host, or_infinite
 from jaxmc.bounds._sample import Sample
 from jaxmc.bounds._union import Union, make_union
 from jaxmc.problems import FlatProblem

@@ -83,9 +83,11 @@ def read(problem: FlatProblem, params: Any, key: Array | None = None, draws: int
     )
     order = _inputs.as_numbers(problem.norm_order, "norm_order").astype(problem.dtype)
     # The loss, lam and costs are left out, so that they cause no new compilation.
-    found = _read(problem.features, problem.labels, problem.mask, order, params, key, int(draws))
-    found = jax.tree.map(lambda v: v if _inputs.is_traced(v) else v.astype(float), on_host(found))
-    return Sample(problem.num_rows, problem.num_classes, unweighted, *found)
+    measures = _read(problem.features, problem.labels, problem.mask, order, params, key, int(draws))
+    measures = jax.tree.map(
+        lambda v: v if _inputs.is_traced(v) else v.astype(float), on_host(measures)
+    )
+    return Sample(problem.num_rows, problem.num_classes, unweighted, *measures)
 
 
 def as_key(key: Any) -> Any:
@@ -147,9 +149,15 @@ def _draw(
             lengths, errors = features.bounded_lengths(params)
             return jnp.stack([lengths, errors + error]).reshape(2, group_size, part_size)
 
-        found = jax.lax.map(of_part, jnp.arange(parts * part_size).reshape(parts, part_size))
-        found = jnp.moveaxis(found, 0, 2).reshape(2, group_size, -1)[..., :num_classes]
-        norms = jnp.where(jnp.isnan(found).any(-1), jnp.nan, regularizer.dual_norm(found))
+        class_lengths = jax.lax.map(
+            of_part, jnp.arange(parts * part_size).reshape(parts, part_size)
+        )
+        class_lengths = jnp.moveaxis(class_lengths, 0, 2).reshape(2, group_size, -1)[
+            ..., :num_classes
+        ]
+        norms = jnp.where(
+            jnp.isnan(class_lengths).any(-1), jnp.nan, regularizer.dual_norm(class_lengths)
+        )
         return totals + jnp.where(members < draws, norms, 0).sum(-1)
 
     mean, error = jax.lax.fori_loop(0, groups, add_group, jnp.zeros(2, dtype)) / draws

@@ -13,8 +13,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxmc import _inputs
+from jaxmc._inputs import namespace
 from jaxmc.bounds._bound import Bound
-from jaxmc.bounds._conditions import NotApplicableError, namespace, need, on_host, or_infinite
+from jaxmc.bounds._conditions import NotApplicableError, need, on_host, or_infinite
 from jaxmc.bounds._fit import Fit
 from jaxmc.loo import LeaveOneOut
 from jaxmc.losses import LqHinge, MaxEnt, MaxHinge, SumHinge
@@ -186,7 +187,7 @@ def applicable(
     problem: Problem, solution: Solution, loo: LeaveOneOut | None = None
 ) -> dict[str, Bound]:
     """Each bound on a leave-one-out mean whose conditions hold, under the name of its function."""
-    fit, found = Fit(problem, solution, loo), {}
+    fit, by_name = Fit(problem, solution, loo), {}
     for public, theorem in (
         (loo_hinge_loss, _hinge_loss),
         (loo_max_hinge_loss, _max_hinge_loss),
@@ -195,5 +196,5 @@ def applicable(
         (loo_large_scale_hinge_loss, _large_scale_hinge_loss),
     ):
         with contextlib.suppress(NotApplicableError):
-            found[public.__name__] = theorem(fit)
-    return found
+            by_name[public.__name__] = theorem(fit)
+    return by_name

@@ -6,8 +6,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxmc import _inputs
+from jaxmc._inputs import namespace
 from jaxmc.bounds._complexity import as_probability
-from jaxmc.bounds._conditions import namespace
 
 # They cannot follow the scale of the data, so they span every likely one.
 _DEFAULT_RADII = 2.0 ** np.arange(-16, 16)

@@ -2,10 +2,9 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxmc._inputs import is_traced
+from jaxmc._inputs import namespace
 from jaxmc._numerics.rounding import is_double
 
 
@@ -59,7 +58,7 @@ def draw(num_classes: int, dtype: np.dtype, masked: bool) -> Inputs:
 
 def sample_costs(cost: Any, count: int) -> Any:
     """Rows of a problem's costs. Those with the least and the greatest get an eighth each."""
-    xp = jnp if is_traced(cost) else np
+    xp = namespace(cost)
     cost, share = xp.asarray(cost), count // 8
     extremes = xp.stack([cost.min(1).argmin(), cost.max(1).argmax()]).repeat(share)
     spaced = np.linspace(0, len(cost) - 1, count - 2 * share).astype(int)

@@ -15,7 +15,6 @@ from jaxmc.data.dataset import Dataset
 from jaxmc.data.options import Expected, ReadOptions, is_required
 from jaxmc.data.text import DAMAGE, quote
 
-NPY = b"\x93NUMPY"
 # The arrays that a role takes when the config names none.
 _USUAL = {
     "label": ("y", "Y", "labels", "label", "target", "arr_1", "class", "targets"),

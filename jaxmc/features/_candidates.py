@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
@@ -95,7 +94,7 @@ def _stacked(matrices: Any) -> tuple[Any, np.ndarray]:
     lengths = np.array([part.shape[0] for part in parts])
     if any(map(scipy.sparse.issparse, parts)):
         return scipy.sparse.vstack(list(map(scipy.sparse.csr_array, parts))), lengths
-    return (jnp if _inputs.is_traced(parts) else np).concatenate(parts), lengths
+    return _inputs.namespace(parts).concatenate(parts), lengths
 
 
 def _places(features: Any, mask: Any) -> np.ndarray:
@@ -132,7 +131,7 @@ def _spread(features: Any, given: np.ndarray, mask: Any) -> Any:
         advice = "one list is far longer than the rest, so pass the features as a sparse matrix"
         _inputs.require_memory("padded features", shape, 4, advice)
         features = features[np.maximum(np.cumsum(given) - 1, 0)]
-    xp: Any = jnp if _inputs.is_traced([features, mask]) else np
+    xp = _inputs.namespace(features, mask)
     return xp.where(mask.reshape(-1, 1), features, xp.zeros((), features.dtype))
 
 
@@ -160,7 +159,7 @@ def padded_costs(cost: Any, mask: Any) -> Any:
         if np.ptp(lengths) and not _inputs.is_traced([cost, mask]):
             cost = _padded(cost, lengths, mask)
     cost = _inputs.broadcast(cost, "cost", mask.shape)
-    return (jnp if _inputs.is_traced([cost, mask]) else np).where(mask, cost, 0)
+    return _inputs.namespace(cost, mask).where(mask, cost, 0)
 
 
 def _padded(cost: Any, lengths: np.ndarray, mask: np.ndarray) -> np.ndarray:

@@ -134,8 +134,8 @@ def _multiply_jvp(
 
 
 def _blank(term: Term, matrix: Compressed, dense: Array, settings: Array) -> Array:
-    found = jax.eval_shape(lambda *a: term(*(b[0] for b in a)), matrix.values, dense, settings)
-    return jnp.zeros((len(settings), *found.shape), found.dtype)
+    one_term = jax.eval_shape(lambda *a: term(*(b[0] for b in a)), matrix.values, dense, settings)
+    return jnp.zeros((len(settings), *one_term.shape), one_term.dtype)
 
 
 @functools.cache
@@ -144,19 +144,19 @@ def _one_by_one(term: Term, transposed: bool) -> Callable[[Compressed, Array, Ar
     def sums(inputs: tuple[Compressed, Array, Array], blank: Array) -> Array:
         matrix, dense, settings = inputs
 
-        def add_row(row: Array, found: Array) -> Array:
-            def spread(column: Array, value: Array, found: Array) -> Array:
+        def add_row(row: Array, product: Array) -> Array:
+            def spread(column: Array, value: Array, product: Array) -> Array:
                 return serial.add(
-                    found, term(value, get(dense, row), get(settings, column)), column
+                    product, term(value, get(dense, row), get(settings, column)), column
                 )
 
             def gather(column: Array, value: Array) -> Array:
                 return term(value, get(dense, column), get(settings, row))
 
             if transposed:
-                return matrix.each(row, spread, found)
-            zero = jnp.zeros(found.shape[1], found.dtype)
-            return serial.put(found, matrix.total(row, gather, zero), row)
+                return matrix.each(row, spread, product)
+            zero = jnp.zeros(product.shape[1], product.dtype)
+            return serial.put(product, matrix.total(row, gather, zero), row)
 
         return serial.loop(0, len(matrix.starts), add_row, blank)
 
@@ -176,14 +176,14 @@ def _in_chunks(
     size = min(max(_CHUNK_ENTRIES // max(blank.shape[1], 1), 1), len(matrix.values))
     ends = jnp.cumsum(matrix.stops - matrix.starts)
 
-    def add_chunk(chunk: Array, found: Array) -> Array:
+    def add_chunk(chunk: Array, product: Array) -> Array:
         positions = chunk * size + jnp.arange(size)
         rows = jnp.minimum(jnp.searchsorted(ends, positions, side="right"), len(ends) - 1)
         entries = jnp.minimum(matrix.stops[rows] - ends[rows] + positions, len(matrix.values) - 1)
         columns = matrix.columns[entries]
         sources, targets = (rows, columns) if transposed else (columns, rows)
         added = jax.vmap(term)(matrix.values[entries], dense[sources], settings[targets])
-        return found.at[targets].add(jnp.where(positions[:, None] < ends[-1], added, 0))
+        return product.at[targets].add(jnp.where(positions[:, None] < ends[-1], added, 0))
 
     chunks = -(-(ends[-1] if count is None else count) // size)
     return jax.lax.fori_loop(0, chunks, add_chunk, blank)

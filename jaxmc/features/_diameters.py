@@ -44,15 +44,15 @@ def of_dense(features: Array, mask: Array) -> Array:
 
 def of_sparse(local: scipy.sparse.csr_array, mask: np.ndarray) -> np.ndarray:
     """For (n·k, ·) rows in which no two lists share a column. It works in float64."""
-    lengths, found = mask.sum(1), np.zeros(len(mask))
+    lengths, per_list = mask.sum(1), np.zeros(len(mask))
     places = np.arange(mask.size).reshape(mask.shape)
     local = local.astype(np.float64)
     for length in np.unique(lengths):
         lists = np.flatnonzero(lengths == length)
         size = max(_CHUNK_ENTRIES // (length * min(length, _LONGEST_EXACT)), 1)
         for chunk in np.array_split(lists, -(-len(lists) // size)):
-            found[chunk] = _of_equal_lists(local, places[chunk][mask[chunk]], length)
-    return found
+            per_list[chunk] = _of_equal_lists(local, places[chunk][mask[chunk]], length)
+    return per_list
 
 
 def _of_equal_lists(local: scipy.sparse.csr_array, places: np.ndarray, length: int) -> np.ndarray:

@@ -180,9 +180,9 @@ def in_blocks(function: Callable[[Array], Any], num_rows: int, entries: int) -> 
 
     def step(index: Array, results: Any) -> Any:
         start = jnp.minimum(index * size, num_rows - size)
-        found = function(start + jnp.arange(size))
+        block_results = function(start + jnp.arange(size))
         return jax.tree.map(
-            lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, b, start, 0), results, found
+            lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, b, start, 0), results, block_results
         )
 
     shapes = jax.eval_shape(function, jnp.arange(size))

@@ -68,8 +68,8 @@ class Sparse(Explicit):
         size, part = min(_GRAM_ROWS, len(rows)), self.take(others)
         blocks = jnp.pad(rows, (0, -len(rows) % size)).reshape(-1, size)
         units = jnp.eye(size, dtype=self.dtype)
-        found = jax.lax.map(lambda block: part.scores(self.combine(units, block)).T, blocks)
-        return found.reshape(-1, len(others))[: len(rows)]
+        products = jax.lax.map(lambda block: part.scores(self.combine(units, block)).T, blocks)
+        return products.reshape(-1, len(others))[: len(rows)]
 
     def column_squares(self, weights: Array) -> Array:
         squared = self.matrix._replace(values=self.matrix.values**2)

@@ -48,8 +48,8 @@ class Axes(NamedTuple):
 def _centred_solve(curvature: Array, vector: Array, axis: int | None) -> Array:
     """Solves with 1 + a diagonal curvature, except that a constant along `axis` changes no loss."""
     mean = vector.mean(axis, keepdims=True)
-    found = (vector - mean) / (1 + curvature)
-    return found - found.mean(axis, keepdims=True) + mean
+    damped = (vector - mean) / (1 + curvature)
+    return damped - damped.mean(axis, keepdims=True) + mean
 
 
 @dataclasses.dataclass(frozen=True)

@@ -50,10 +50,10 @@ class Quadratic(NamedTuple):
     @classmethod
     def exact(cls, problem: FlatProblem, vector: Array) -> Self:
         """With θ = 1."""
-        found = cls.at(problem, vector, vector)
-        if found.radial is None:
-            return found
-        return found._replace(radial=(2 - problem.norm_order) / found.beta)
+        quadratic = cls.at(problem, vector, vector)
+        if quadratic.radial is None:
+            return quadratic
+        return quadratic._replace(radial=(2 - problem.norm_order) / quadratic.beta)
 
     @property
     def gradient(self) -> Array:

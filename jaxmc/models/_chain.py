@@ -79,7 +79,7 @@ def _potentials(model: Model, x: Any, mask: Any) -> tuple[Layout, Potentials]:
 def _allowed(layout: Layout, mask: Any, classes: int) -> Any:
     """The mask of each token."""
     mask = _inputs.broadcast(mask, "mask", (*layout.occupied.shape, classes))
-    xp: Any = jnp if _inputs.is_traced([mask, layout]) else np
+    xp = _inputs.namespace(mask, layout)
     mask = xp.where(layout.occupied[..., None], mask, 1)
     _inputs.require((mask == 0) | (mask == 1), "mask", "true or false", mask)
     if xp is np and len(empty := np.argwhere(~mask.any(-1))):

@@ -62,10 +62,10 @@ def solve_sharded(
     method, cap = resolve(problem, Newton() if solver is None else solver, max_steps)
     tol = resolve_tol(problem, tol)
     mesh = _mesh(devices)
-    found, dual = _solve(_shard(problem, mesh), method, *_everywhere((tol, cap), mesh), mesh)
+    solution, dual = _solve(_shard(problem, mesh), method, *_everywhere((tol, cap), mesh), mesh)
     shares = [_local(_share(dual, _everywhere(np.int32(k), mesh), mesh)) for k in range(mesh.size)]
     dual = np.concatenate(shares)[: problem.num_rows]
-    return dataclasses.replace(jax.tree.map(_local, found), dual=dual)
+    return dataclasses.replace(jax.tree.map(_local, solution), dual=dual)
 
 
 @register_variant
@@ -159,8 +159,8 @@ def _solve(
     params = placed(jnp.zeros(problem.params_shape, problem.dtype), WHOLE)
     dual = placed(jnp.zeros(problem.dual_shape, problem.dtype), BY_ROW)
     no_radius = jnp.array(jnp.inf, problem.dtype)
-    found = solve_to(problem, solver, params, dual, tol, no_radius, max_steps)[0]
-    return placed(dataclasses.replace(found, dual=None), WHOLE), placed(found.dual, BY_ROW)
+    solution = solve_to(problem, solver, params, dual, tol, no_radius, max_steps)[0]
+    return placed(dataclasses.replace(solution, dual=None), WHOLE), placed(solution.dual, BY_ROW)
 
 
 @functools.partial(jax.jit, static_argnames="mesh")

@@ -155,7 +155,9 @@ def test_refusals():
 
     for message, call in {
         "norm_order or regularizer, not both": lambda: case.problem(norm_order=1.5, **net),
-        "norm_order must": lambda: jaxmc.make_problem(case.x, case.y, loss=case.loss, C=1, norm_order=None),
+        "norm_order must": lambda: jaxmc.make_problem(
+            case.x, case.y, loss=case.loss, C=1, norm_order=None
+        ),
         "must be an object such as": lambda: case.problem(regularizer="elastic_net"),
         "l1_ratio must be from 0 to 1": case.but(l1_ratio=1.5).problem,
         "from 0 to 1, but got -1": lambda: dataclasses.replace(problem, regularizer=ElasticNet(-1)),

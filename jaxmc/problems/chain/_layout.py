@@ -90,8 +90,8 @@ class Layout:
 
     def to_grid(self, values: Array, fill: Any = 0) -> Array:
         """From (N, ...) to (height, ..., lanes). With the lanes last, every step is vectorised."""
-        found = jnp.take(values, self.grid, axis=0, mode="fill", fill_value=fill)
-        return jnp.moveaxis(found, 1, -1)
+        gathered = jnp.take(values, self.grid, axis=0, mode="fill", fill_value=fill)
+        return jnp.moveaxis(gathered, 1, -1)
 
     def from_grid(self, values: Array) -> Array:
         return jnp.moveaxis(values, -1, 1).reshape(-1, *values.shape[1:-1])[self.cells]
@@ -102,8 +102,8 @@ class Layout:
 
     def padded(self, values: Array, fill: Any = 0) -> Array:
         """From (N, ...) to (n, T, ...)."""
-        found = jnp.take(values, self.tokens_of(slice(None)), axis=0)
-        return jnp.where(jnp.expand_dims(self.occupied, range(2, found.ndim)), found, fill)
+        gathered = jnp.take(values, self.tokens_of(slice(None)), axis=0)
+        return jnp.where(jnp.expand_dims(self.occupied, range(2, gathered.ndim)), gathered, fill)
 
     def tokens_of(self, rows: Any) -> Array:
         """T tokens for each of some sequences. Those at the padding are arbitrary."""

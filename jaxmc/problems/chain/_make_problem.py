@@ -54,7 +54,7 @@ def make_problem(
     count, dtype = len(labels), rows.dtype
     weights = np.ones(count) if weights is None else _inputs.per_row(weights, "weights", count)
     weights = _inputs.non_negative(weights, "weights", dtype)
-    xp: Any = jnp if _inputs.is_traced([labels, layout]) else np
+    xp = _inputs.namespace(labels, layout)
     if xp is jnp:
         # What could not be checked becomes NaN, which no certificate passes.
         valid = ((labels >= 0) & (labels < num_classes)).all(1)
@@ -106,7 +106,7 @@ def _refuse(loss: Any, regularizer: Any, **options: Any) -> None:
 def _padded_labels(y: Any, layout: Layout, padded: bool) -> tuple[Any, Layout]:
     """(n, T) labels that are 0 at the padding. Beside flat tokens, y may say what T is."""
     count, width = len(layout.lengths), layout.padded_length
-    xp: Any = jnp if _inputs.is_traced([y, layout]) else np
+    xp = _inputs.namespace(y, layout)
     if y.shape == (layout.num_tokens,) and not _inputs.is_traced(layout.lengths):
         y = y[np.minimum(layout.starts[:, None] + np.arange(width), len(y) - 1)]
     elif y.ndim == 2 and len(y) == count and y.shape[1] > width and not padded:

@@ -44,8 +44,8 @@ def primal_value(problem: ChainProblem, params: Array) -> Array:
 @jax.jit
 def dual_value(problem: ChainProblem, dual: Array) -> Array:
     if problem.loss.smooth:
-        found = problem.certify(dual, dual)
-        value = found.primal_value - problem.lam * (found.residual**2).sum() / 2
+        certificate = problem.certify(dual, dual)
+        value = certificate.primal_value - problem.lam * (certificate.residual**2).sum() / 2
         return jnp.where(jnp.isfinite(dual).all(), value, -jnp.inf)
     dual, feasible = _flows.repair(problem, dual)
     flows = _flows.Flows.of(dual)
@@ -60,9 +60,9 @@ def duality_gap(problem: ChainProblem, params: Array, dual: Array) -> Array:
         gap = problem.certify(params, dual).gap(problem)
         return jnp.where(_flows.repair(problem, dual)[1].all() & ~jnp.isnan(gap), gap, jnp.inf)
     # The dual is itself a set of parameters, so `params` adds what its objective exceeds theirs by.
-    found, other = examine(problem, dual, dual), examine(problem, params, params)
-    excess = other.certificate.primal_value - found.certificate.primal_value
-    gap = found.certificate.gap(problem)
-    rounding = found.value_error + other.value_error + gamma(4, problem.dtype) * gap
+    of_dual, other = examine(problem, dual, dual), examine(problem, params, params)
+    excess = other.certificate.primal_value - of_dual.certificate.primal_value
+    gap = of_dual.certificate.gap(problem)
+    rounding = of_dual.value_error + other.value_error + gamma(4, problem.dtype) * gap
     gap += jnp.where((params == dual).all(), 0, excess + rounding)
     return jnp.where(jnp.isnan(gap), jnp.inf, gap)

@@ -82,8 +82,8 @@ def amend(
 def amend_support(part: FlatProblem, full: Certificate, dual: Array, removed: Array) -> Certificate:
     """The same for a kernel. `part` has all rows where the parameters or either dual are not zero,
     and `full` has its parameters on those rows. The other rows add at most their old terms."""
-    found = _certify(part.without(removed), full.params, dual)
-    return found._replace(loss_gap=found.loss_gap + full.loss_gap)
+    of_part = _certify(part.without(removed), full.params, dual)
+    return of_part._replace(loss_gap=of_part.loss_gap + full.loss_gap)
 
 
 def duality_gap(problem: FlatProblem, params: Array, dual: Array) -> Array:

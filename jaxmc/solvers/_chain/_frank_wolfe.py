@@ -95,11 +95,11 @@ def _relist(
     old, old_counts, sources, targets = inputs
 
     def visit(token: Array, lists: tuple[Flows, Array]) -> tuple[Flows, Array]:
-        def append(edge: Flows, wanted: Array, found: tuple[Flows, Array]) -> tuple[Flows, Array]:
+        def append(edge: Flows, wanted: Array, filled: tuple[Flows, Array]) -> tuple[Flows, Array]:
             def write(flows: Flows) -> Flows:
-                return jax.tree.map(lambda a, b: put(a, b, token, found[1]), flows, edge)
+                return jax.tree.map(lambda a, b: put(a, b, token, filled[1]), flows, edge)
 
-            return when(wanted, write, found[0]), found[1] + wanted
+            return when(wanted, write, filled[0]), filled[1] + wanted
 
         def keep(slot: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
             edge = jax.tree.map(lambda field: get(field, token, slot), old)
@@ -108,8 +108,8 @@ def _relist(
 
         new = Flows(get(sources, token), get(targets, token), jnp.zeros((), old.masses.dtype))
         start = (lists[0], jnp.int32(0)), jnp.array(False)
-        found, listed = loop(0, get(old_counts, token), keep, start)
-        flows, count = append(new, ~listed & (found[1] < old.masses.shape[1]), found)
+        filled, listed = loop(0, get(old_counts, token), keep, start)
+        flows, count = append(new, ~listed & (filled[1] < old.masses.shape[1]), filled)
         return flows, put(lists[1], count, token)
 
     return loop(0, len(sources), visit, blank)

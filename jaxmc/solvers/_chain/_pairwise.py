@@ -90,8 +90,10 @@ def ascend(
     table = _Table(zeros, zeros.astype(jnp.int32))
     start = _Iterate(features.arrange(emissions), transitions, flows.masses, zeros[0, 0])
     inputs = setting, starts, begins.sum(dtype=jnp.int32), overhead, seed
-    found = _passes(inputs, (start, (table, table)))[0]
-    return jnp.concatenate([features.arrange(found.emissions), found.transitions]), found.masses
+    ascended = _passes(inputs, (start, (table, table)))[0]
+    return jnp.concatenate(
+        [features.arrange(ascended.emissions), ascended.transitions]
+    ), ascended.masses
 
 
 @serial.kernel

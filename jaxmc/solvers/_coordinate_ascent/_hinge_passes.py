@@ -75,13 +75,13 @@ def enlist(
         (low, high), shift = bounds(problem, row, column), get(state.shifts, row, column)
         return (shift > low) & ((shift < high) | (gain(column) <= state.slack))
 
-    def hold(column: Array, found: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        def append(found: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            lists, count, least = found
+    def hold(column: Array, listed: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        def append(listed: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            lists, count, least = listed
             least = jnp.where(gives(column), jnp.minimum(least, gain(column)), least)
             return put(lists, column, row, count), count + 1, least
 
-        return when(gives(column).any(), append, found)
+        return when(gives(column).any(), append, listed)
 
     start = queue.lists, jnp.int32(0), jnp.full_like(state.slack, np.inf)
     lists, held, least = loop(0, classes, hold, start)
@@ -94,11 +94,11 @@ def enlist(
         empty = get(state.shifts, row, column) <= bounds(problem, row, column)[0]
         return jnp.where(empty, gain(column) - floor, 0).max()
 
-    def offer(turn: Array, found: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def offer(turn: Array, listed: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         column = turn + offset - jnp.where(turn + offset < classes, 0, classes)
 
-        def insert(found: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            lists, count, _ = found
+        def insert(listed: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            lists, count, _ = listed
             lists, place = jax.lax.while_loop(
                 lambda s: (s[1] > held) & (urge(get(s[0], row, s[1] - 1)) < urge(column)),
                 lambda s: (put(s[0], get(s[0], row, s[1] - 1), row, s[1]), s[1] - 1),
@@ -107,7 +107,7 @@ def enlist(
             lists, count = put(lists, column, row, place), jnp.minimum(count + 1, full)
             return lists, count, jnp.where(count == full, urge(get(lists, row, full - 1)), 0)
 
-        return when((urge(column) > found[2]) & ~gives(column).any(), insert, found)
+        return when((urge(column) > listed[2]) & ~gives(column).any(), insert, listed)
 
     lists, count, _ = loop(0, classes, offer, (lists, held, jnp.zeros((), problem.dtype)))
     return queue.push(lists, row, count)

@@ -118,8 +118,8 @@ def block_step(
         block = block._replace(gains=gains)
     level = _level(problem, block, row, count)
 
-    def write(slot: Array, found: tuple[Hinges, Array, Array, Array]) -> Any:
-        state, lists, kept, moved = found
+    def write(slot: Array, written: tuple[Hinges, Array, Array, Array]) -> Any:
+        state, lists, kept, moved = written
         column, old, gain, ease = (get(field, slot) for field in block)
         low, high = bounds(problem, row, column)
         new = jnp.clip(old + (gain - level) * ease, low, high)
@@ -151,10 +151,10 @@ def _level(problem: FlatProblem, block: Block, row: Array, count: Array) -> Arra
     """μ, by Newton's method inside a bracket. It starts from the μ at which no bound matters."""
     zero = jnp.zeros_like(block.gains[0])
 
-    def survey(slot: Array, found: _Four) -> _Four:
+    def survey(slot: Array, totals: _Four) -> _Four:
         gain, ease = get(block.gains, slot), get(block.eases, slot)
-        low, high = jnp.minimum(found[0], gain), jnp.maximum(found[1], gain)
-        return low, high, found[2] + gain * ease, found[3] + ease
+        low, high = jnp.minimum(totals[0], gain), jnp.maximum(totals[1], gain)
+        return low, high, totals[2] + gain * ease, totals[3] + ease
 
     low, high, weighted, total = loop(0, count, survey, (zero + np.inf, zero - np.inf, zero, zero))
     unit = 4 * jnp.finfo(problem.dtype).eps
@@ -162,11 +162,11 @@ def _level(problem: FlatProblem, block: Block, row: Array, count: Array) -> Arra
     def refine(search: _Four) -> _Four:
         level, low, high, steps = search
 
-        def add(slot: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+        def add(slot: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
             column, old, gain, ease = (get(field, slot) for field in block)
             wanted = old + (gain - level) * ease
             new = jnp.clip(wanted, *bounds(problem, row, column))
-            return found[0] + (new - old), found[1] + jnp.where(new == wanted, ease, 0)
+            return sums[0] + (new - old), sums[1] + jnp.where(new == wanted, ease, 0)
 
         excess, slope = loop(0, count, add, (zero, zero))
         low, high = jnp.where(excess > 0, level, low), jnp.where(excess > 0, high, level)

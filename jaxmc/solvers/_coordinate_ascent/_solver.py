@@ -166,9 +166,11 @@ def _hinge_turn(
 def _entropy_turn(
     problem: FlatProblem, state: _State, stiffness: Array, goal: Goal, first: Array
 ) -> tuple[_State, Array, Array]:
-    found = _entropy_pass.one_pass(
+    entropies = _entropy_pass.one_pass(
         problem, stiffness, state.beta, state.steps, state.arranged, state.shifts
     )
-    state = state._replace(arranged=found.arranged, shifts=found.shares, steps=state.steps + 1)
-    relative_gap, met, beta = _judge(problem, state, found.losses, _LAG * found.gaps, goal)
+    state = state._replace(
+        arranged=entropies.arranged, shifts=entropies.shares, steps=state.steps + 1
+    )
+    relative_gap, met, beta = _judge(problem, state, entropies.losses, _LAG * entropies.gaps, goal)
     return state._replace(beta=jnp.where(met, state.beta, beta)), relative_gap, met

@@ -69,23 +69,23 @@ def improve(
         return _RELAXATION * (mean + push - damping), norm(lengths * (u - start))
 
     point = fixed_point(residual, start + step * multipliers, lengths, _SHRINK, _MAX_STEPS)
-    found = respond(point)
-    multipliers = jnp.where(free, 0, point - found) / step
-    return _ascend(problem, gram, beta, slope, dual, found), multipliers
+    response = respond(point)
+    multipliers = jnp.where(free, 0, point - response) / step
+    return _ascend(problem, gram, beta, slope, dual, response), multipliers
 
 
 def _ascend(
-    problem: FlatProblem, gram: Array, beta: Array, slope: Array, dual: Array, found: Array
+    problem: FlatProblem, gram: Array, beta: Array, slope: Array, dual: Array, proposed: Array
 ) -> Array:
-    """`found` if it is no worse than `dual`, and otherwise the best point on the way to it."""
+    """`proposed` if it is no worse than `dual`, and otherwise the best point on the way to it."""
     loss, costs = problem.row_loss, problem.row_costs
-    change = problem.features.norms[:, None] * problem.coefficients(found - dual)
+    change = problem.features.norms[:, None] * problem.coefficients(proposed - dual)
     bend = (beta * change * _times(gram, change)).sum()
-    rises = ((found - dual) * slope).sum(1) - (loss.potential(found) - loss.potential(dual))
+    rises = ((proposed - dual) * slope).sum(1) - (loss.potential(proposed) - loss.potential(dual))
     sizes = (dual * abs(slope)).sum(1) + loss.potential_size(dual)
     rise = (costs * (rises + 16 * jnp.finfo(dual.dtype).eps * sizes)).sum()
     share = jnp.where(rise > 0, rise / bend, 0)
-    return jnp.where(2 * rise >= bend, found, dual + share * (found - dual))
+    return jnp.where(2 * rise >= bend, proposed, dual + share * (proposed - dual))
 
 
 def _unit_gram(problem: FlatProblem) -> Array:
