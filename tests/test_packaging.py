@@ -43,13 +43,15 @@ import sys, chex, jax, optax
 before, settings = set(sys.modules), dict(jax.config.values)
 import jaxmc
 assert dict(jax.config.values) == settings
-assert not {"cvxpy", "matplotlib", "pandas", "sklearn", "tqdm"} & set(sys.modules)
+heavy = "bs4 cvxpy matplotlib openpyxl pandas pyarrow pydantic sklearn tqdm".split()
+assert not set(heavy) & set(sys.modules)
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 assert jaxmc.selection.select and jaxmc.sklearn.Classifier and not hasattr(jaxmc, "select")
 """
     result = run(sys.executable, "-c", code, cwd=ROOT)
     assert result.returncode == 0, result.stderr
-    host_side = {"absl", "matplotlib", "pandas", "sklearn", "tomli_w", "tqdm"}
+    # JAX itself loads filelock wherever it is installed.
+    host_side = {"absl", "filelock", "matplotlib", "pandas", "sklearn", "tomli_w", "tqdm"}
     assert "jaxmc" in result.stdout.split()
     assert not host_side & set(result.stdout.split())
 
@@ -126,6 +128,12 @@ def test_the_suite_fails_if_either_pass_does(checkout, failing, status):
     result, calls = call_script(checkout, "test", python, ())
     assert sum("-m pytest" in call for call in calls) == 2
     assert (result.returncode, result.stdout.count(f"{failing} failed")) == (status, status)
+
+
+def test_the_quick_part_is_one_pass_over_its_list(checkout):
+    _, calls = call_script(checkout, "test", arguments=("--quick", "-x"))
+    (call,) = (call for call in calls if "-m pytest" in call)
+    assert call.endswith("worksteal @tests/quick.txt -x")
 
 
 def test_the_scripts_refuse_an_old_python(checkout):

@@ -18,7 +18,7 @@ def as_is(entries: Array) -> Array:
 
 class Explicit(Features):
     """Features whose rows can be read one at a time. The methods that take an *arranged* vector
-    are for the inside of a `_serial.kernel`."""
+    are for the inside of a `serial.kernel`."""
 
     def inner(self, first: Array, second: Array) -> Array:
         return (first * second).sum(0)

@@ -175,8 +175,8 @@ class Joint(Explicit):
     def row_scores(self, arranged: Array, row: Array, read: Read = as_is) -> Array:
         """One list's scores."""
 
-        def score(column: Array, row_scores: Array) -> Array:
-            return serial.put(row_scores, self.score(arranged, row, column, read), column)
+        def score(column: Array, filled: Array) -> Array:
+            return serial.put(filled, self.score(arranged, row, column, read), column)
 
         return serial.loop(0, self.length, score, jnp.zeros(self.length, self.dtype))
 

@@ -68,7 +68,7 @@ class Quadratic(NamedTuple):
         return direction / self.beta + self.units * pull
 
     def less_identity(self) -> Array | float:
-        """For explicit features, the Hessian minus I, in the layout of `_hessian`."""
+        """For explicit features, the Hessian minus I, in the layout of `_dense.py`."""
         if self.units is None or self.radial is None or self.shared is None:
             return 0.0
         units, width = self.units.T, len(self.units)

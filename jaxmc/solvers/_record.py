@@ -10,5 +10,5 @@ from jaxmc.solvers._base import Solution, Status
 def record(solution: Solution, lane: Any = ()) -> dict[str, Any]:
     """Of a solution, or of one lane of a batch of them."""
     names = ("primal_value", "gap", "steps", "status")
-    record = {name: np.asarray(getattr(solution, name))[lane].item() for name in names}
-    return record | {"status": Status(record["status"]).name.lower()}
+    fields = {name: np.asarray(getattr(solution, name))[lane].item() for name in names}
+    return fields | {"status": Status(fields["status"]).name.lower()}

@@ -97,7 +97,7 @@ class FlatProblem(Problem):
 
     @property
     def row_loss(self) -> Loss:
-        """The loss as a function of `_violations`."""
+        """The loss as a function of `violations`."""
         return self.loss.with_cost(self.cost)
 
     @property
