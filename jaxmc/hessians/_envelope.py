@@ -20,7 +20,8 @@ from jaxmc.problems import FlatProblem
 _GROWTH = 3.0
 # σ stays as it is while each round divides ‖W - Z‖ by this much.
 _PACE = 4.0
-_S0, _R0 = 1.0, 0.1
+# The first μ + ρ, for rows of length 1.
+_FIRST_CONVEXITY = 0.1
 
 
 class Splitting(NamedTuple):
@@ -41,8 +42,10 @@ class Splitting(NamedTuple):
         # Scores are of the order of 1, and so are the slopes of the usual penalties.
         size = problem.features.norms.mean()
         size = jnp.where(size > 0, size, 1)
-        stiffness = _S0 * jnp.maximum(size, problem.regularizer.modulus)
-        return cls(problem.dual_vector(dual), vector, stiffness, _R0 * size, size * jnp.inf)
+        stiffness = jnp.maximum(size, problem.regularizer.modulus)
+        return cls(
+            problem.dual_vector(dual), vector, stiffness, _FIRST_CONVEXITY * size, size * jnp.inf
+        )
 
     def damping(self, problem: FlatProblem) -> Array:
         """ρ, which at its least keeps the Hessian invertible in this precision."""

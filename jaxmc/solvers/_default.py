@@ -14,6 +14,7 @@ from jaxmc.solvers._base import Solver
 from jaxmc.solvers._chain._frank_wolfe import FrankWolfe
 from jaxmc.solvers._chain._quasi_newton import QuasiNewton
 from jaxmc.solvers._coordinate_ascent import CoordinateAscent
+from jaxmc.solvers._coordinate_ascent._recentred import Recentred
 from jaxmc.solvers._decomposition import Decomposition
 from jaxmc.solvers._newton import Newton
 from jaxmc.solvers._primal import Primal
@@ -61,5 +62,5 @@ def default_method(problem: Problem) -> Method:
     if not CoordinateAscent.takes(problem) or problem.num_rows * size < least:
         return Newton()
     if not problem.block_normed and (problem.known_modulus or 0) < _LEAST_RELAY_MODULUS:
-        return Newton()
+        return Relay(Recentred(), Newton())
     return Relay(CoordinateAscent(), Newton())

@@ -19,6 +19,7 @@ from sklearn.linear_model import LogisticRegression
 import jaxmc
 from jaxmc.regularizers import BlockNorm, ElasticNet
 from jaxmc.solvers import Alternating, CoordinateAscent, Decomposition, DualAscent
+from jaxmc.solvers._coordinate_ascent._recentred import Recentred
 
 
 def assert_optimal(case, solution, tol):
@@ -66,6 +67,7 @@ def test_zeros_are_exact():
         (make_sparse_case, "large_margin", CoordinateAscent(), 0.5),
         (make_sparse_case, "max_hinge", CoordinateAscent(), 0.5),
         (make_sparse_case, "max_hinge", None, 1),
+        (make_sparse_case, "large_margin", Recentred(), 1),
         (make_case, "max_hinge", DualAscent(), 0.5),
         (make_case, "max_hinge", Alternating(), 1),
     ],
