@@ -80,6 +80,13 @@ def room_for_compilations():
 
 
 @pytest.fixture
+def x64_off():
+    """Leave-one-out and selection then do a float32 problem's arithmetic in float32."""
+    with jax.enable_x64(False):
+        yield
+
+
+@pytest.fixture
 def skip_stages(monkeypatch):
     """Takes the stages of these names out of leave-one-out."""
 

@@ -66,7 +66,8 @@ def _run(plan: Plan, digests: dict[str, str], site: Site) -> Report:
     """Runs the points that no earlier attempt finished."""
     total = len(plan.points)
     configs = {f"{at:0{len(str(total - 1))}}": point.config for at, point in enumerate(plan.points)}
-    results = {name: old for name, old in _results(site.saved).items() if "failure" not in old}
+    earlier = _results(site.saved).items()
+    results = {n: old for n, old in earlier if not ("failure" in old or old.get("timed_out"))}
     pending = [name for name in configs if name not in results]
 
     def work(share: Share) -> None:

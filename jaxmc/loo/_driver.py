@@ -10,7 +10,9 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxmc import _inputs
+from jaxmc import _inputs, _names
+from jaxmc._numerics.rounding import is_double
+from jaxmc.loo._demotion import demoted
 from jaxmc.loo._journal import Journal, Record, Send
 from jaxmc.loo._lanes import in_chunks, one_blas_thread
 from jaxmc.loo._ledger import STAGE_NAMES, Ledger
@@ -20,10 +22,13 @@ from jaxmc.loo._result import LeaveOneOut, summarize
 from jaxmc.loo._stages import STAGES
 from jaxmc.loo._stages._base import Options, Pass, Run, Stage
 from jaxmc.problems import Certificate, Problem
+from jaxmc.problems._promotion import has_double, promoted
 from jaxmc.solvers import Solution, Solver, Status, _loop
 
 # The share of the tolerance that the full solution's own error may use up.
 _POLISH = 0.1
+# The share of it that a promoted problem leaves for rounding its results to float32.
+_ROUNDING = 0.01
 NEEDS = ("scores", "predictions", "estimates")
 
 
@@ -43,6 +48,7 @@ def leave_one_out(
     """Solves, for each row k, the problem with that row's weight at zero and lam·n unchanged.
 
     This runs on the host and cannot be traced; `jaxmc.loo.refit` is the pure function for one row.
+    With x64 on, a float32 problem is worked on in float64, and gets float32 results.
 
     Args:
         problem: from `make_problem`.
@@ -51,7 +57,7 @@ def leave_one_out(
         need: "scores" certifies each row's prediction, and each difference of its scores to
             within `score_tol`. "predictions" certifies the prediction alone, which is faster.
             "estimates" makes no refit: it estimates the scores, with true but wide bounds.
-        score_tol: by default 1e-2 in float64 and 0.5 in float32.
+        score_tol: by default 1e-2, or 0.5 where the work is in float32.
         solver: a solver for the polish and for every refit. The default is far faster, because
             its refits share work.
         max_steps: the cap on the steps of the polish and of each attempt at a refit.
@@ -60,13 +66,61 @@ def leave_one_out(
         progress: called with the number of finished rows and the total, as they finish.
         journal: a `jaxmc.loo.Journal`, to save finished rows, resume from them, or spread the
             work over devices.
+
+    Warns:
+        UserWarning: if rows stay uncertified in float32 with x64 off.
     """
+    loo = leave_out_quietly(
+        problem,
+        solution,
+        rows=rows,
+        need=need,
+        score_tol=score_tol,
+        solver=solver,
+        max_steps=max_steps,
+        max_seconds=max_seconds,
+        progress=progress,
+        journal=journal,
+    )
+    left = np.count_nonzero(~loo.certified & ~loo.converged)
+    if left and not (loo.timed_out or is_double(problem.dtype) or has_double()):
+        _names.warn(f"{left} rows are not certified: {undecided()}")
+    return loo
+
+
+def undecided() -> str:
+    """Why rows fall short of their need, and the remedy."""
+    causes = "they are exact ties, or stopped at max_steps or at the rounding floor."
+    if has_double():
+        return f"{causes} Raise max_steps, or use a lower C, scaled features or float64."
+    remedy = 'jax.config.update("jax_enable_x64", True), which certifies float32 data in float64'
+    return f"{causes} The likeliest remedy is {remedy}."
+
+
+def leave_out_quietly(
+    problem: Problem,
+    solution: Solution | None = None,
+    *,
+    rows: Any = None,
+    need: str = "scores",
+    score_tol: ArrayLike | None = None,
+    solver: Solver | None = None,
+    max_steps: ArrayLike | None = None,
+    max_seconds: float | None = None,
+    progress: Callable[[int, int], Any] | None = None,
+    journal: Journal | None = None,
+) -> LeaveOneOut:
+    """`leave_one_out`, for callers that report its shortfalls in their own way."""
     if _inputs.is_traced(jax.tree.leaves((problem, solution, rows, score_tol, max_steps))):
         raise ValueError("leave_one_out cannot be traced: under jit or vmap use jaxmc.loo.refit")
     deadline = time.monotonic() + _checked_seconds(max_seconds)
     rows = _checked_rows(rows, problem.num_rows)
     require_need(need)
+    given, problem = problem, promoted(problem)
     score_tol = np.asarray(resolve_score_tol(problem, score_tol))
+    asked = float(score_tol) if need == "scores" else np.inf
+    if problem is not given:
+        score_tol = np.asarray((1 - _ROUNDING) * score_tol)
     journal = journal or Journal()
     if journal.solution is None:
         solution, full = polish(problem, solution, score_tol, solver, max_steps, need)
@@ -86,7 +140,8 @@ def leave_one_out(
     options = Options(method, score_tol, max_steps, share_work, estimates, refits, deadline)
     distinct, index = np.unique(rows, return_inverse=True)
     ledger = _leave_out(problem, full, options, distinct, np.bincount(index), journal, progress)
-    return summarize(problem, ledger, index, rows, solution, need)
+    loo = summarize(problem, ledger, index, rows, solution, need)
+    return loo if problem is given else demoted(loo, given, problem, asked)
 
 
 def require_need(need: str) -> None:

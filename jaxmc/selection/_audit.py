@@ -5,9 +5,9 @@ import warnings
 
 import numpy as np
 
-from jaxmc.loo import LeaveOneOut, leave_one_out
+from jaxmc.loo import LeaveOneOut
+from jaxmc.loo._driver import leave_out_quietly, require_need, undecided
 from jaxmc.problems import FlatProblem
-from jaxmc.selection._leave_one_out import UNDECIDED
 from jaxmc.selection._result import SelectionWarning
 
 
@@ -31,21 +31,24 @@ class Audit:
     """Whether `suggested` is provably the exact fit's prediction."""
 
 
-def audit(problem: FlatProblem, loo: LeaveOneOut | None = None) -> Audit:
+def audit(problem: FlatProblem, loo: LeaveOneOut | None = None, *, need: str = "scores") -> Audit:
     """Ranks the rows by held-out margin, so that the likeliest wrong labels come first.
 
     Args:
         problem: from `make_problem`, or a `Selection`'s.
         loo: the problem's `leave_one_out` result, which is computed if it is not given. Its need
             should be "scores", or `margin_error` will be wide.
+        need: that of the computed `loo`. "estimates" ranks the rows with no refit, and proves
+            fewer of them `disputed`.
 
     Warns:
         SelectionWarning: if a row did not meet its need.
     """
     if not isinstance(problem, FlatProblem):
         raise ValueError(f"audit needs a Problem of rows or lists, not a {type(problem).__name__}")
+    require_need(need)
     if loo is None:
-        loo = leave_one_out(problem)
+        loo = leave_out_quietly(problem, need=need)
     if not isinstance(loo, LeaveOneOut):
         raise ValueError(f"loo must come from leave_one_out, but got a {type(loo).__name__}")
     if loo.solution.dual.shape != problem.dual_shape:
@@ -54,17 +57,19 @@ def audit(problem: FlatProblem, loo: LeaveOneOut | None = None) -> Audit:
             f"this one has {problem.dual_shape}"
         )
     if left := np.count_nonzero(~loo.converged):
-        message = f"{left} rows did not converge, so trust only their bounds: {UNDECIDED}"
+        cause = "max_seconds ran out." if loo.timed_out else undecided()
+        message = f"{left} rows did not converge, so trust only their bounds: {cause}"
         warnings.warn(message, SelectionWarning, stacklevel=2)
     order = np.argsort(loo.margin, kind="stable")
     margin, error = loo.margin[order], loo.score_error[order]
     names = np.array(problem.class_labels or range(problem.num_classes))
+    labels = np.asarray(problem.labels)[loo.rows[order]]
     return Audit(
         rows=loo.rows[order],
-        label=names[np.asarray(problem.labels)[loo.rows[order]]],
+        label=names[labels],
         suggested=names[loo.prediction[order]],
         margin=margin,
         margin_error=error,
-        disputed=margin < -error,
+        disputed=(margin < -error) | (loo.certified[order] & (loo.prediction[order] != labels)),
         certified=loo.certified[order],
     )

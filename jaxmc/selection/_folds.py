@@ -8,6 +8,7 @@ import numpy as np
 from jaxmc import _inputs, hessians
 from jaxmc.loo._lanes import batch_entries
 from jaxmc.problems import FlatProblem
+from jaxmc.problems._promotion import promoted
 from jaxmc.selection._grid import Point
 from jaxmc.selection._path import Settings, examiner, follow
 from jaxmc.selection._training import Training
@@ -57,7 +58,7 @@ def cross_validate(
         held = folds == (batch[:, None] if lanes > 1 else first)
         weights = np.where(held, 0, training.weights)
         if training.preprocessing.adaptive:
-            part = training.prepare(weights).problem
+            part = promoted(training.prepare(weights).problem)
         else:
             part = training.weighted(problem, weights)
         trials = follow(part, path, examiner(part), held & (training.weights > 0), settings)

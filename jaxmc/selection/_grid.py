@@ -40,6 +40,23 @@ class Point(NamedTuple):
         return dataclasses.replace(self.of(problem), regularizer=BlockNorm(order))
 
 
+class SinglePoint(Point):
+    """For a promoted problem: its numbers are those that the float32 problem has at this point."""
+
+    def of(self, problem: FlatProblem) -> FlatProblem:
+        return self._rounded(self._in_single().of(problem))
+
+    def like(self, problem: FlatProblem) -> FlatProblem:
+        return self._rounded(self._in_single().like(problem))
+
+    def _in_single(self) -> Point:
+        return Point(self.C, float(np.float32(self.norm_order)))
+
+    def _rounded(self, problem: FlatProblem) -> FlatProblem:
+        lam = np.asarray(problem.lam).astype(np.float32).astype(problem.dtype)
+        return problem.but(lam=jax.device_put(lam))
+
+
 def checked_values(values: Any, name: str) -> np.ndarray:
     """The distinct values, from the least."""
     values = np.atleast_1d(_inputs.as_floats(values, name, float))

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxmc.hessians import _dense
-from jaxmc.loo import LeaveOneOut, leave_one_out
-from jaxmc.loo._driver import polish
+from jaxmc.loo import LeaveOneOut
+from jaxmc.loo._driver import leave_out_quietly, polish, undecided
 from jaxmc.loo._lanes import count_threads, on_cpu, on_threads
 from jaxmc.losses import MaxEnt
 from jaxmc.problems import FlatProblem
@@ -17,10 +17,6 @@ from jaxmc.selection._verdict import Trial, Verdict
 from jaxmc.solvers import Solution
 from jaxmc.solvers._record import record
 
-UNDECIDED = (
-    "they are exact ties, or stopped at max_steps or at the rounding floor. Raise max_steps, "
-    "or use a lower C, scaled features or float64."
-)
 # The entries of the Hessians, or of the scores, of the points that are worked on at once.
 _SHARED_ENTRIES = 2**22
 
@@ -41,10 +37,10 @@ def leave_each_out(
         def report(done: int, _: int) -> None:
             progress(index * num_rows + done, len(path) * num_rows)
 
-        return leave_one_out(
+        return leave_out_quietly(
             path[index].of(problem),
             solution,
-            need="predictions",
+            need=settings.need,
             solver=settings.solver,
             max_steps=settings.max_steps,
             progress=report if threads == 1 else None,
@@ -55,10 +51,12 @@ def leave_each_out(
         map(run, jobs) if threads == 1 else on_threads(run, jobs, threads), 1
     ):
         progress(done * num_rows, len(path) * num_rows)
-        verdict = Verdict(loo.prediction, loo.margin, loo.score_error)
+        # A certified prediction is decided, however far off the estimate of its margin may be.
+        verdict = Verdict(loo.prediction, loo.margin, np.where(loo.certified, 0, loo.score_error))
         cause = shortfall(loo.solution)
-        if cause is None and (left := np.count_nonzero(counted & ~verdict.decided)):
-            cause = f"{left} held-out rows are undecided: {UNDECIDED}"
+        met = loo.converged if settings.need == "estimates" else verdict.decided
+        if cause is None and (left := np.count_nonzero(counted & ~met)):
+            cause = f"{left} held-out rows are undecided: {undecided()}"
         yield Trial(verdict, cause, [record(loo.solution)], loo.solution, loo)
 
 
@@ -69,7 +67,9 @@ def _full_fits(base: FlatProblem, path: list[Point], settings: Settings) -> Iter
     for point in path:
         problem, first = point.of(base), point.C == path[0].C
         start = corner if first else solution
-        solution = polish(problem, start, None, settings.solver, settings.max_steps)[0]
+        solution = polish(problem, start, None, settings.solver, settings.max_steps, settings.need)[
+            0
+        ]
         corner = solution if first else corner
         yield solution
 

@@ -39,6 +39,7 @@ class Settings(NamedTuple):
     tol: Any
     max_steps: Any
     refine: bool = True
+    need: str = "predictions"
 
 
 def follow(

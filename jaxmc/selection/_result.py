@@ -42,7 +42,7 @@ class Selection:
     model: Model = dataclasses.field(repr=False)
     """It takes raw rows."""
     loo: LeaveOneOut | None = dataclasses.field(repr=False)
-    """At the chosen point with need="predictions", for "leave_one_out"."""
+    """At the chosen point with the `need` of `select`, for "leave_one_out"."""
 
     @property
     def C(self) -> float:

@@ -10,15 +10,18 @@ import numpy as np
 
 from jaxmc import _inputs, _names
 from jaxmc.data.scaling import Method
+from jaxmc.loo._demotion import demoted, demoted_solution
+from jaxmc.loo._driver import require_need
 from jaxmc.loo._lanes import one_blas_thread
 from jaxmc.loo._refit import require_uniqueness
 from jaxmc.losses import Loss
 from jaxmc.models import make_model
 from jaxmc.problems import chosen_regularizer
+from jaxmc.problems._promotion import promoted
 from jaxmc.regularizers import Regularizer
 from jaxmc.regularizers._block_norm import has_beta_form
 from jaxmc.selection._folds import assign_folds, cross_validate
-from jaxmc.selection._grid import Point, automatic_values, checked_values, make_path
+from jaxmc.selection._grid import Point, SinglePoint, automatic_values, checked_values, make_path
 from jaxmc.selection._leave_one_out import leave_each_out
 from jaxmc.selection._path import Settings, records, shortfall
 from jaxmc.selection._result import Selection, SelectionWarning
@@ -58,6 +61,7 @@ def select(
     tol: float | None = None,
     max_steps: int | None = None,
     refine: bool = True,
+    need: str = "predictions",
     progress: Callable[[int, int], Any] | None = None,
 ) -> Selection:
     """Chooses C and norm_order by exact leave-one-out, or else by `folds` or on `validation`.
@@ -84,6 +88,8 @@ def select(
             dictionary or a Series. It acts in training only.
         refine: whether fits for `folds` or `validation` go on beyond `tol` to decide the held-out
             rows. Without it they are faster, and the errors' intervals are wider.
+        need: that of leave-one-out. "estimates" makes no refit, so it is far faster on many
+            features and classes, and the errors' intervals are wider.
         progress: called with the work done and the total, as it is done.
 
     Warns:
@@ -95,6 +101,9 @@ def select(
         raise ValueError("select cannot be traced: under jit or vmap use jaxmc.solve")
     if folds is not None and validation is not None:
         raise ValueError("give folds or validation, not both")
+    require_need(need)
+    if need != "predictions" and (folds is not None or validation is not None):
+        raise ValueError("need is for leave-one-out: give it without folds or validation")
     if metric not in ("error", "balanced_error"):
         raise ValueError(f'metric must be "error" or "balanced_error", but got {metric!r}')
     if tol is not None:
@@ -122,7 +131,14 @@ def select(
     path = make_path(automatic_values(problem) if values is None else values, orders)
     for end in (path[0], path[-1]):
         end.of(problem)  # Refuses a C beyond the precision's range before anything is fitted.
-    common = path, Settings(solver, tol, max_steps, refine), progress or (lambda done, total: None)
+    given, problem = problem, promoted(problem)
+    if problem is not given:
+        path, prepared = [SinglePoint(*point) for point in path], prepared._replace(problem=problem)
+    common = (
+        path,
+        Settings(solver, tol, max_steps, refine, need),
+        progress or (lambda done, total: None),
+    )
     if validation is not None:
         method, held = "validation", validate(training, prepared, validation, *common)
     elif folds is not None:
@@ -145,8 +161,12 @@ def select(
             _warn(f"the final fit did not converge. {cause}")
     if edge := _edge(path, point):
         _warn(edge)
+    loo = chosen.loo
+    if problem is not given:
+        both = point.of(given), point.of(problem)
+        solution, loo = demoted_solution(solution, *both), loo and demoted(loo, *both, np.inf)
     problem = dataclasses.replace(
-        point.of(problem),
+        point.of(given),
         feature_names=training.rows.names if prepared.scaling is None else None,
         class_labels=training.labels,
     )
@@ -165,7 +185,7 @@ def select(
         model=dataclasses.replace(
             model, scaling=prepared.scaling, feature_names=training.rows.names
         ),
-        loo=chosen.loo,
+        loo=loo,
     )
 
 

@@ -37,7 +37,7 @@ def validate(
         if mask is not None:
             mask = _names.by_class(mask, "mask", training.labels)
             mask = _inputs.as_mask(mask, (rows.size, width), labels)
-        examine = _examiner(training, prepared, rows, labels, mask)
+        examine = _examiner(prepared, rows, labels, mask)
     except ValueError as error:
         raise ValueError(f"validation: {error}") from None
 
@@ -58,9 +58,7 @@ def _matching(rows: Rows, training: Rows) -> Rows:
     return rows
 
 
-def _examiner(
-    training: Training, prepared: Prepared, rows: Rows, labels: np.ndarray, mask: Any
-) -> Examiner:
+def _examiner(prepared: Prepared, rows: Rows, labels: np.ndarray, mask: Any) -> Examiner:
     problem, scaling, kernel = prepared
     x = rows.scaled(scaling, problem.dtype)
     if is_precomputed(kernel):
@@ -74,12 +72,12 @@ def _examiner(
     if kernel is None:
         return examiner(make_problem(x, labels, mask=mask, **options))
     # The bounds on a kernel's rounding are for one Gram matrix, so this one holds both sets.
-    first = problem.num_rows
-    x = np.concatenate([_dense(training.rows.scaled(scaling, problem.dtype)), _dense(x)])
+    first, own = problem.num_rows, vars(problem.features)
+    x = np.concatenate([own["x"], _dense(x)])
     if mask is not None:
         mask = np.pad(mask, ((first, 0), (0, 0)), constant_values=True)
     both = make_problem(
-        x, np.pad(labels, (first, 0)), mask=mask, kernel=kernel, gram_budget=0, **options
+        x, np.pad(labels, (first, 0)), mask=mask, kernel=own["kernel"], gram_budget=0, **options
     )
     return examiner(both, first)
 

@@ -17,13 +17,13 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from jaxmc import _inputs, _names, kernels, solvers
 from jaxmc.data.scaling import Preprocessing, fit_scaling
 from jaxmc.features._gram import Gram
-from jaxmc.loo import LeaveOneOut, leave_one_out
+from jaxmc.loo import LeaveOneOut
+from jaxmc.loo._driver import NEEDS, leave_out_quietly, undecided
 from jaxmc.loo._refit import require_convexity, require_uniqueness
 from jaxmc.losses import MaxEnt
 from jaxmc.models import Model, Support, is_cost_sensitive
 from jaxmc.problems import FlatProblem, make_problem
 from jaxmc.regularizers import Regularizer
-from jaxmc.selection._leave_one_out import UNDECIDED
 from jaxmc.selection._path import shortfall
 from jaxmc.selection._training import is_precomputed
 from jaxmc.selection._weights import by_index, checked_weights, with_class_weight
@@ -59,7 +59,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         solver: from `jaxmc.solvers`; by default the fastest.
         tol: the relative duality gap at which to stop.
         max_iter: the cap on the solver's steps; by default its own.
-        loo: "predictions" or "scores" makes `fit` compute `loo_` with that need.
+        loo: "estimates", "predictions" or "scores" makes `fit` compute `loo_` with that need.
         warm_start: whether `fit` starts from the last solution, if that has the same shape.
 
     Attributes:
@@ -174,8 +174,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
                 "C must be finite: without a penalty there may be no optimum, and there is no "
                 "certificate. For next to no penalty take a large C, such as 1e6."
             )
-        if self.loo not in (None, "predictions", "scores"):
-            raise ValueError(f'loo must be None, "predictions" or "scores", but got {self.loo!r}')
+        if self.loo not in (None, *NEEDS):
+            raise ValueError(f"loo must be None or one of {NEEDS}, but got {self.loo!r}")
         if self.max_iter is not None:
             _inputs.as_count(self.max_iter, "max_iter")
 
@@ -222,9 +222,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
             "solver": self.solver,
             "max_steps": self.max_iter,
         }
-        loo = leave_one_out(problem, solution, rows=np.arange(num_rows), **options)
+        loo = leave_out_quietly(problem, solution, rows=np.arange(num_rows), **options)
         if left := np.count_nonzero(~loo.converged):
-            _warn(f"Leave-one-out left {left} rows unconverged: {UNDECIDED}")
+            _warn(f"Leave-one-out left {left} rows unconverged: {undecided()}")
         return dataclasses.replace(loo, solution=_padding.unpadded(loo.solution, num_rows, width))
 
     def _model(self, problem: FlatProblem, X: Any, names: Any, present: np.ndarray) -> Model:

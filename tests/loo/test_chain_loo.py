@@ -155,7 +155,7 @@ def test_zhangs_bounds(margin, C):
 
 
 @pytest.mark.rounding
-def test_float32_bounds_are_true():
+def test_float32_bounds_are_true(x64_off):
     words = make_words(C=1 / 1.25, dtype=np.float32)
     problem = words.problem()
     loo = jaxmc.leave_one_out(problem)

@@ -124,3 +124,24 @@ def test_in_a_hurry_heavy_rows_and_clear_leads_come_first():
 def test_a_bad_time_limit_is_refused(seconds):
     with pytest.raises((ValueError, TypeError), match="max_seconds"):
         jaxmc.leave_one_out(make_case("max_hinge").problem(), max_seconds=seconds)
+
+
+@pytest.mark.filterwarnings("ignore:the best .* edge", "error:.*converge")
+def test_select_and_audit_take_estimates():
+    case = make_case("max_hinge")
+    options = {name: getattr(case, name) for name in ("loss", "weights", "mask", "cost")}
+    rough, exact = (
+        jaxmc.selection.select(case.x, case.y, C=[0.03, 1.0], need=need, **options)
+        for need in ("estimates", "predictions")
+    )
+    assert rough.converged
+    assert not rough.loo.refitted.any()
+    assert np.all(rough.table["error_low"] <= exact.table["error"])
+    assert np.all(exact.table["error"] <= rough.table["error_high"])
+    with pytest.raises(ValueError, match="need is for leave-one-out"):
+        jaxmc.selection.select(case.x, case.y, need="estimates", folds=3, **options)
+
+    report = jaxmc.selection.audit(case.problem(), need="estimates")
+    wrong = case.predictions(exact_scores(case)) != case.y
+    assert report.disputed.any()
+    assert wrong[report.rows[report.disputed]].all()

@@ -69,7 +69,10 @@ def test_pivoting_in_many_lanes(monkeypatch):
         ("sum_hinge", np.float32, 1e-5),
     ],
 )
-def test_dual_screening(loss, dtype, tol, skip_stages):
+@pytest.mark.filterwarnings("ignore:.*jax_enable_x64")
+def test_dual_screening(loss, dtype, tol, skip_stages, request):
+    if dtype == np.float32:
+        request.getfixturevalue("x64_off")
     skip_stages("pivoting")
     case = make_case(loss, 0.5, shape=(1100, 4, 4))
     problem = case.problem(dtype)

@@ -19,6 +19,7 @@ from reference import (
 import jaxmc
 from jaxmc.solvers import DualAscent, Newton
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*jax_enable_x64")
 each_loss = pytest.mark.parametrize("loss", MAIN)
 # The two hinges take the same products, so one of them is compiled with optimisation.
 FLOAT32 = [pytest.param(n, marks=() if n == "sum_hinge" else pytest.mark.rounding) for n in MAIN]
@@ -73,7 +74,9 @@ def test_an_inexact_solution_is_polished(loss, need):
     [(loss, np.float64) for loss in MAIN]
     + [pytest.param(case.values[0], np.float32, marks=case.marks) for case in FLOAT32],
 )
-def test_bounds_hold_when_no_work_is_allowed_to_finish(loss, dtype):
+def test_bounds_hold_when_no_work_is_allowed_to_finish(loss, dtype, request):
+    if dtype == np.float32:
+        request.getfixturevalue("x64_off")
     unconverged = 0
     for C in STRENGTHS:
         case, truth = solved(loss, C)
@@ -87,7 +90,7 @@ def test_bounds_hold_when_no_work_is_allowed_to_finish(loss, dtype):
 
 
 @pytest.mark.parametrize("loss", FLOAT32)
-def test_float32(loss):
+def test_float32(loss, x64_off):
     for C in STRENGTHS:
         case, truth = solved(loss, C)
         loo = jaxmc.leave_one_out(case.problem(np.float32))

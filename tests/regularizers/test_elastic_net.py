@@ -99,7 +99,9 @@ def test_duality_gap_bounds_that_of_the_very_dual(dtype):
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("loss", ["max_hinge", "composite"])
-def test_leave_one_out_agrees_with_brute_force(loss, dtype):
+def test_leave_one_out_agrees_with_brute_force(loss, dtype, request):
+    if dtype == np.float32:
+        request.getfixturevalue("x64_off")
     case = make_case(loss, 1.0, l1_ratio=0.5)
     loo = jaxmc.leave_one_out(case.problem(dtype))
     assert_true(case, loo, brute_force(case))

@@ -202,7 +202,7 @@ def test_a_path_over_norm_orders_compiles_once(compilations):
     assert table["error_high"] > 0.9
 
 
-def test_float32_intervals_hold_the_exact_error():
+def test_float32_intervals_hold_the_exact_error(x64_off):
     train, rest, whole = split(make_case("max_hinge", shape=(50, 4, 4)))
     found = choose(train, x=train.x.astype(np.float32), C=[0.01, 1.0], validation=rest)
     assert found.solution.params.dtype == np.float32

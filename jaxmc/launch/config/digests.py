@@ -46,6 +46,7 @@ def config_digest(config: Config) -> str:
         table, defaults = document.pop(name).to_table(), config.defaults(name)
         table = {key: value for key, value in table.items() if f"{name}.{key}" not in paths}
         table.pop("shard", None)  # Like the number of devices, it may change between attempts.
+        table.pop("max_seconds", None)  # So may a time limit.
         changed = {key for key in table if table[key] != defaults.get(key)}
         if changed or name in _FIRST_KEYS:
             first = (_FIRST_KEYS | _FIRST_IF_CHANGED).get(name, "").split()

@@ -187,9 +187,10 @@ class SolverConfig(Table):
 
 @dataclasses.dataclass(frozen=True)
 class LooConfig(Table):
-    need: Literal["scores", "predictions"] = "scores"
+    need: Literal["scores", "predictions", "estimates"] = "scores"
     score_tol: Positive | None = None
     rows: list[Index] | Count | None = None
+    max_seconds: Positive | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,6 +207,7 @@ class SelectConfig(Table):
     folds: _FromTwo | Literal["data"] | None = None
     metric: Literal["error", "balanced_error"] = "error"
     refine: bool = True
+    need: Literal["predictions", "estimates"] = "predictions"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -279,7 +281,7 @@ class Config(Table):
         if self.bounds.risk is None:
             bounds = dataclasses.replace(self.bounds, risk=self.experiment == "fit")
             object.__setattr__(self, "bounds", bounds)
-        if self.experiment == "audit":  # A ranking needs the margins.
+        if self.experiment == "audit" and self.loo.need == "predictions":  # It ranks by margins.
             object.__setattr__(self, "loo", dataclasses.replace(self.loo, need="scores"))
 
     def _check_regularizer(self) -> None:

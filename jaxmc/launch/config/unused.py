@@ -12,6 +12,7 @@ from jaxmc.launch.config.tables import EXPERIMENT_TABLES, TABLES, Config
 
 _THEORY = ("expected_risk", "hinge_limit", "consistency", "complexity")
 _FOR_PREDICTION = {"test", "test_labels", "test_folds", *vars(ReadOptions())} - {"cost"}
+_RANKING = 'a ranking takes "scores", unless that is "estimates"'
 _BY_GROUP = (
     'To hold groups out, use experiment = "select" with select.folds = "data", or data.test_folds'
 )
@@ -58,7 +59,8 @@ def _by_experiment(config: Config) -> _Rules:
     fitting = ("C", "lam", "loss", "class_cost", *config.model.loss_parameters())
     yield "bounds.risk " + " ".join(f"model.{k}" for k in fitting), name == "complexity", unread
     yield "model.C model.lam", name == "select", "select.C has the values to try"
-    yield "loo.need", name == "audit", 'a ranking always takes "scores"'
+    yield "loo.need", name == "audit" and config.loo.need == "scores", _RANKING
+    yield "loo.max_seconds", config.loo.need == "estimates", "estimates make no refit"
     one_by_one = "rows are left out one by one, while the rest of their group stays in"
     yield "data.fold", config.leaves_out or config.selects_by_rows, f"{one_by_one}. {_BY_GROUP}"
 
@@ -81,6 +83,7 @@ def _by_other_keys(config: Config) -> _Rules:
     has_orders = name == "select" and config.select.norm_order
     yield "model.norm_order", has_orders, "select.norm_order has the values to try"
     yield "select.refine", config.selects_by_rows, "it is for select.folds or validation rows"
+    yield "select.need", not config.selects_by_rows, "it is for leave-one-out"
     yield "seed", not _is_random(config, config.bounds.risk), "nothing is drawn at random"
 
 

@@ -14,6 +14,7 @@ from jaxmc.launch.runtime import cluster, progress
 from jaxmc.launch.runtime.cluster import Parts
 from jaxmc.launch.runtime.site import Site
 from jaxmc.launch.runtime.spread import Share
+from jaxmc.loo._driver import leave_out_quietly
 from jaxmc.loo._journal import Journal, Record, Send, Work
 from jaxmc.loo._refit import NotConvexError
 
@@ -29,10 +30,15 @@ class Measured:
 def measure(job: Job, site: Site) -> Measured:
     """The result's solution is on the host, and judged at `solver.tol`."""
     config, total = job.config, len(job.train if job.rows is None else job.rows)
+    pace = progress.Forecast(config.loo.max_seconds)
+
+    def forecast(done: int, total: int) -> str:
+        return pace.after(done, total, journal.refitting)
+
     try:
-        with progress.bar("leave-one-out", total=total, unit="row") as update:
+        with progress.bar("leave-one-out", total, "row", forecast) as update:
             journal = _Checkpoints(job, site)
-            loo = jaxmc.leave_one_out(
+            loo = leave_out_quietly(
                 job.problem,
                 journal.first_fit,
                 rows=job.rows,
@@ -40,6 +46,7 @@ def measure(job: Job, site: Site) -> Measured:
                 score_tol=config.loo.score_tol,
                 solver=job.solver,
                 max_steps=config.solver.max_steps,
+                max_seconds=config.loo.max_seconds,
                 progress=update,
                 journal=journal,
             )
@@ -60,6 +67,7 @@ class _Checkpoints(Journal):
         # Without a first fit, the polish makes it, and one program fewer is compiled.
         self.first_fit = None if saved or self._tol is None else fit.solve(job)
         self.done: collections.Counter[str] = collections.Counter()
+        self.refitting = False
 
     def begin(self, solution: jaxmc.Solution) -> jaxmc.Solution:
         solution = jax.device_get(solution)
@@ -87,6 +95,7 @@ class _Checkpoints(Journal):
             site.save(parts)
             for record in map(cluster.from_bytes, parts.values()):
                 self.done[str(record["device"])] += len(record["rows"])
+                self.refitting = bool(record["refitted"].any())
                 receive(record)
 
         site.spread(compute, collect)

@@ -61,7 +61,7 @@ def report_on(job: Job, measured: held_out.Measured) -> Report:
         figures["distances.png"] = functools.partial(
             plots.distances, loo=loo, bound=lemma.value, norm_order=job.config.model.norm_order
         )
-    columns["train_margin"] = train_margin
+    columns |= {"train_margin": train_margin, "stage": loo.stage}
     figures["margins.png"] = functools.partial(plots.held_out_margins, loo=loo, train=train_margin)
 
     # Not the library's rates, which count class weights too.
@@ -75,22 +75,34 @@ def report_on(job: Job, measured: held_out.Measured) -> Report:
         "bounds": records | report.results["bounds"],
         "loo_error_interval": interval,
         "loo_rows": {"total": total, **counts},
+        "loo_stages": {name: work._asdict() for name, work in loo.stage_summary.items()},
+        "timed_out": loo.timed_out,
         "work": measured.work,
     }
     if tokens := getattr(loo, "token_error_interval", None):
         results["loo_token_error_interval"] = tokens
     shortfalls = []
-    if counts["converged"] < total:
+    if loo.timed_out:
+        shortfalls.append(
+            f"loo.max_seconds ran out with {total - counts['converged']:,} of {total:,} rows short "
+            "of loo.need. Their bounds hold, and rows.csv marks them. Run the command again to go "
+            "on, with any limit or none."
+        )
+    elif counts["converged"] < total:
+        in_single = job.config.dtype == "float32"
         shortfalls.append(
             f"{total - counts['converged']:,} of {total:,} rows did not meet loo.need; rows.csv "
             "marks them. Raise solver.max_steps or loo.score_tol, or scale the data. An exact tie "
             "between two classes is never certified."
+            + in_single
+            * ' The likeliest remedy is dtype = "float64".'
         )
     tally = (f"{n:,} {name}" for name, n in counts.items())
+    stages = (f"{name} {n:,} in {t:.1f} s" for name, (n, t) in loo.stage_summary.items())
     return report.extended(
         results=results,
         tables={"rows.csv": columns},
         plots=figures,
-        summary=[("LOO rows", f"{total:,}: {', '.join(tally)}")],
+        summary=[("LOO rows", f"{total:,}: {', '.join(tally)}"), ("settled by", ", ".join(stages))],
         shortfalls=shortfalls,
     )

@@ -68,6 +68,8 @@ def run(job: Job) -> Report:
         rows = rows | {"fold": job.train.data.per_example("fold") if is_given else outcome.folds}
     is_chosen = np.arange(len(outcome.predictions)) == outcome.best
     metric = f"{_METHODS[outcome.method]} {outcome.metric.replace('_', ' ')}"
+    if is_estimated := outcome.loo is not None and config.select.need == "estimates":
+        metric = f"{metric}, as estimated,"
     choice = f"C = {outcome.C:g}"
     choice += f", norm_order = {outcome.norm_order:g}" * job.problem.block_normed
     shortfalls = []
@@ -83,7 +85,7 @@ def run(job: Job) -> Report:
         tables={"rows.csv": rows, "selection.csv": outcome.table | {"chosen": is_chosen}},
         plots={"selection.png": functools.partial(selection.plot, outcome, legend=False)},
         summary=[("selected", f"{choice}, by a {metric} of {best[outcome.metric]:.2%}")],
-        details=[_table(outcome, bool(job.train.classes))],
+        details=[_table(outcome, bool(job.train.classes), is_estimated)],
         warnings=[_edge(outcome)] if outcome.at_edge else [],
         shortfalls=shortfalls,
     )
@@ -129,13 +131,14 @@ def _select(job: Job) -> selection.Selection:
             tol=config.solver.tol,
             max_steps=config.solver.max_steps,
             refine=config.select.refine,
+            need=config.select.need if config.selects_by_rows else "predictions",
             progress=update,
             **config.model.penalty(config.select.norm_order or config.model.norm_order),
             **problem.shared_arguments(config, train),
         )
 
 
-def _table(outcome: selection.Selection, has_classes: bool) -> list[list[str]]:
+def _table(outcome: selection.Selection, has_classes: bool, is_estimated: bool) -> list[list[str]]:
     """Each rate is shown as its certified range, or as an estimate where it has none."""
     table, metrics = outcome.table, ["error", "balanced_error"][: 1 + has_classes]
     lines = [["C", "norm_order", *(metric.replace("_", " ") for metric in metrics), ""]]
@@ -144,9 +147,10 @@ def _table(outcome: selection.Selection, has_classes: bool) -> list[list[str]]:
         for metric in metrics:
             ends = table[f"{metric}_low"][at], table[f"{metric}_high"][at]
             is_open = ends[1] - ends[0] >= 1
-            line.append(
-                f"about {table[metric][at]:.2%}" if is_open else format_interval(ends, ".2%")
-            )
+            about, certain = f"about {table[metric][at]:.2%}", format_interval(ends, ".2%")
+            if is_estimated and ends[0] < ends[1]:
+                certain = f"{about} ({certain})"
+            line.append(about if is_open else certain)
         remarks = ["chosen"] * (at == outcome.best) + ["not converged"] * (
             not table["converged"][at]
         )

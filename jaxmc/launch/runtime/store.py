@@ -36,7 +36,7 @@ class Store:
         self.folder = folder
         if folder is None:
             attempts = workdir.under_runs(name, fingerprint)
-            unfinished = (path for path in attempts if not _is_whole(path / RESULTS))
+            unfinished = (path for path in attempts if not _is_finished(path))
             self.folder = next(filter(self._lock, unfinished), None)
         elif not self._lock(folder):
             raise ValueError(f"another run is using {folder}; stop it, or give another --workdir.")
@@ -78,8 +78,9 @@ class Store:
             self._warned = True
         self.write(points)
         for point in {Path(name).parent.name for name in points}:
-            for file in self._claim().glob(f"{CHECKPOINTS}/?-{point}-*"):
-                file.unlink()
+            if not _timed_out(self._claim() / POINTS / point / RESULTS):
+                for file in self._claim().glob(f"{CHECKPOINTS}/?-{point}-*"):
+                    file.unlink()
 
     def write(self, files: Parts) -> None:
         """Writes each file whole or not at all, in this order."""
@@ -90,9 +91,10 @@ class Store:
                 file.write(content)
 
     def finish(self, files: Parts) -> None:
-        """Writes the results, which make the checkpoints needless."""
+        """Writes the results, which make the checkpoints needless unless time ran out."""
         self.write(files)
-        workdir.remove(self._claim() / CHECKPOINTS)
+        if _is_finished(self._claim()):
+            workdir.remove(self._claim() / CHECKPOINTS)
 
     def _claim(self) -> Path:
         if self.folder is not None and not self._claimed:
@@ -108,6 +110,15 @@ class Store:
             workdir.claim(self.folder, self._fingerprint)
             self._claimed = True
         return self.folder
+
+
+def _is_finished(folder: Path) -> bool:
+    results = [folder / RESULTS, *folder.glob(f"{POINTS}/*/{RESULTS}")]
+    return _is_whole(results[0]) and not any(map(_timed_out, results))
+
+
+def _timed_out(results: Path) -> bool:
+    return _is_whole(results) and bool(json.loads(results.read_bytes()).get("timed_out"))
 
 
 def _is_whole(file: Path) -> bool:
