@@ -64,3 +64,31 @@ class Memory(NamedTuple):
             solution = precondition(rest.reshape(vector.shape)).ravel()
         amounts = matmul(amounts - matmul(self.changes, solution), self.inverse)
         return (solution + matmul(amounts, self.moves)).reshape(vector.shape)
+
+
+class Descent(NamedTuple):
+    """Preconditioned L-BFGS from gradients alone, for a start that is close."""
+
+    point: Array
+    gradient: Array
+    length: Array
+    memory: Memory
+
+    @classmethod
+    def at(cls, point: Array, gradient: Array, pairs: int) -> Self:
+        return cls(point, gradient, jnp.ones((), point.dtype), Memory.empty(point, pairs))
+
+    def move(self, precondition: Callable[[Array], Array]) -> Array:
+        """The step to try next."""
+        return -self.length * self.memory.solve(self.gradient, precondition, rescale=False)
+
+    def after(self, move: Array, gradient: Array) -> Self:
+        """Given the gradient at the end of that step. One that went too far is not taken."""
+        before, after = (self.gradient * move).sum(), (gradient * move).sum()
+        taken = after <= -0.5 * before
+        return type(self)(
+            jnp.where(taken, self.point + move, self.point),
+            jnp.where(taken, gradient, self.gradient),
+            jnp.where(taken, 1, self.length * jnp.fmax(before / (before - after), 0.1)),
+            self.memory.record(move, gradient - self.gradient, taken),
+        )

@@ -22,6 +22,9 @@ STAGE_NAMES = (
     "pivoting",
     "shared_ascent",
     "refit",
+    "block_estimate",
+    "local_screen",
+    "block_refit",
 )
 _NOT_DETAILS = {"rows", "device", "converged", "refitted", "stage", "estimate"}
 _NOT_DETAILS |= {"cut_short", "stage_seconds", *Ball._fields, *Reading._fields}

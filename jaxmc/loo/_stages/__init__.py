@@ -9,6 +9,7 @@ from jaxmc.loo._stages._zero_dual import ZeroDual
 from jaxmc.loo._stages.hinge._dual_screen import DualScreen
 from jaxmc.loo._stages.hinge._pivoting import Pivoting
 from jaxmc.loo._stages.hinge._shared_ascent import SharedAscent
+from jaxmc.loo._stages.max_ent._block_newton import BlockEstimate, BlockRefit, LocalScreen
 
 # From the cheapest. The first and the last take any question about any problem.
 STAGES: tuple[Stage, ...] = (
@@ -16,7 +17,10 @@ STAGES: tuple[Stage, ...] = (
     NewtonScreen(),
     ListNewtonScreen(),
     DualScreen(),
+    BlockEstimate(),
+    LocalScreen(),
     QuasiNewton(),
+    BlockRefit(),
     ListNewtonRefit(),
     Pivoting(),
     SharedAscent(),

@@ -1,0 +1,92 @@
+"""The diagonal blocks B_j = I + Σ_i h_ji x_i x_iᵀ of maxent's Hessian, one for each class.
+
+They are a preconditioner and an estimate, and no bound: the terms between classes are missing.
+"""
+
+import dataclasses
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmc._numerics.linalg import cholesky, plus_identity
+from jaxmc._numerics.rounding import matmul
+from jaxmc.features import _by_class
+from jaxmc.features._by_class import Rows
+from jaxmc.features._dense import Dense
+
+# Larger blocks than these, in all, would cost more to read than a pass over the rows.
+_MAX_ENTRIES = 2**27
+_ENTRIES_PER_PRODUCT = 1 / 8
+# A block is summed over its most curved rows: this many times the mean class's, or the least.
+_SHARE, _LEAST_ROWS = 6, 512
+
+
+class ClassBlocks(NamedTuple):
+    """Approximate inverses: whole, or else of a diagonal plus the term of the class's mean row."""
+
+    inverses: Array
+    """(c, d, d); or (c, d), the inverse diagonals."""
+    means: Array | None
+    """With diagonals, B_j⁻¹ = diag(inverses_j) - means_j·means_jᵀ."""
+    leverages: Array
+    """(c, n): about x_iᵀB_j⁻¹x_i."""
+
+    @classmethod
+    def of(cls, rows: Rows, curvatures: Array) -> Self:
+        """For (c, n) second derivatives h along each class's score, in the rows' precision."""
+        (classes, num_rows), width = curvatures.shape, rows.width
+        # A score moves against the others, so its curvature counts on their side too.
+        curvatures *= classes / (classes - 1)
+        affordable = width <= max(_ENTRIES_PER_PRODUCT * num_rows, 256)
+        if isinstance(rows, Dense) and affordable and classes * width**2 <= _MAX_ENTRIES:
+            inverses, leverages = _whole(rows, curvatures)
+            return cls(inverses, None, leverages)
+        return cls(*_diagonal_and_mean(rows, curvatures))
+
+    def take(self, classes: Array) -> Self:
+        return jax.tree.map(lambda field: field[classes], self)
+
+    def solve(self, vectors: Array) -> Array:
+        """B_j⁻¹ times each row of a (c, d) array."""
+        if self.means is None:
+            return matmul(vectors[:, None], self.inverses)[:, 0]
+        return vectors * self.inverses - self.means * (self.means * vectors).sum(1, keepdims=True)
+
+
+def _whole(rows: Dense, curvatures: Array) -> tuple[Array, Array]:
+    """The other rows count by the moments of all."""
+    (classes, num_rows), tiny = curvatures.shape, jnp.finfo(rows.dtype).tiny
+    count = min(max(_SHARE * num_rows // classes, _LEAST_ROWS), num_rows)
+    squares = rows.norms**2
+    moments = matmul(rows.transpose, rows.x) / (squares.sum() + tiny)
+    identity = jnp.eye(rows.width, dtype=rows.dtype)
+
+    def block(curvature: Array) -> tuple[Array, Array]:
+        sizes, chosen = jax.lax.top_k(curvature * squares, count)
+        x, rest = rows.x[chosen], jnp.maximum(matmul(curvature, squares) - sizes.sum(), 0)
+        # Without the barrier XLA folds the transpose into the product, which is then far slower.
+        weighted = jax.lax.optimization_barrier(curvature[chosen] * x.T)
+        factor = cholesky(plus_identity(matmul(weighted, x) + rest * moments))
+        half = jax.scipy.linalg.solve_triangular(factor, identity, lower=True)
+        inverse = matmul(jax.lax.optimization_barrier(half.T), half)
+        leverages = (matmul(x, inverse) * x).sum(1)
+        return inverse, ((inverse * moments).sum() * squares).at[chosen].set(leverages)
+
+    return jax.lax.map(block, curvatures)
+
+
+def _diagonal_and_mean(rows: Rows, curvatures: Array) -> tuple[Array, Array, Array]:
+    if isinstance(rows, Dense):
+        squared: Rows = dataclasses.replace(rows, x=rows.x**2, transpose=rows.transpose**2)
+    else:
+        matrix = rows.matrix._replace(values=rows.matrix.values**2)
+        squared = dataclasses.replace(rows, matrix=matrix)
+    totals = curvatures.sum(1, keepdims=True) + jnp.finfo(rows.dtype).tiny
+    means = _by_class.combine(rows, curvatures) / jnp.sqrt(totals)
+    inverses = 1 / (1 + jnp.maximum(_by_class.combine(squared, curvatures) - means**2, 0))
+    # Sherman and Morrison's formula.
+    means *= inverses / jnp.sqrt(1 + (means**2 * inverses).sum(1, keepdims=True))
+    leverages = _by_class.scores(squared, inverses) - _by_class.scores(rows, means) ** 2
+    return inverses, means, jnp.maximum(leverages, 0)
