@@ -31,6 +31,13 @@ def scores(rows: Rows, vectors: Array) -> Array:
     return rows.scores(vectors.T).T
 
 
+def scores_of_taken(rows: Rows, vectors: Array) -> Array:
+    """`scores` of rows that were just gathered, which spares the copy that transposes them."""
+    if isinstance(rows, Dense):
+        return jax.lax.optimization_barrier(matmul(rows.x, vectors.T)).T
+    return scores(rows, vectors)
+
+
 def combine(rows: Rows, coefficients: Array) -> Array:
     """From (classes, n) to (classes, d)."""
     if isinstance(rows, Dense):

@@ -6,8 +6,9 @@ passes over all of the data. Only `_changes` and the ordinary certificate give b
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -140,7 +141,11 @@ class LocalScreen(Stage):
             if problem.mask is not None:
                 estimates = np.where(np.asarray(problem.mask)[rows], estimates, -np.inf)
             pending = pending[np.diff(np.sort(estimates)[:, -2:])[:, 0] < _CLOSE * changes]
-        lanes = _count_lanes(problem, 16 * _CLASSES * problem.num_rows, 8)
+        lanes = _count_lanes(
+            problem,
+            _CLASSES * (4 * problem.num_rows + math.prod(shared.blocks.inverses.shape[1:])),
+            1,
+        )
         kernel = functools.partial(_screen_chunk, problem, shared, lanes)
         yield Pass(kernel, pending, max(CHUNK, lanes), count_threads(problem))
 
@@ -181,9 +186,11 @@ def _solve_locally(problem: FlatProblem, shared: _Shared, row: Array) -> tuple[A
 
     # The rows that the first class's step moves, weighted by their curvature along all steps.
     moved = _by_class.scores(origin.rows, images[:1])[0] ** 2
-    stakes = (alpha[classes, None] ** 2 * curvatures).sum(0) * (moved + moved.mean())
+    stakes = jnp.nan_to_num(matmul(alpha[classes] ** 2, curvatures) * (moved + moved.mean()))
     count = np.clip(_CLASSES * num_rows // problem.num_classes, 0, num_rows // 8)
-    rows = jax.lax.top_k(stakes, min(max(int(count), _LEAST_ROWS), num_rows))[1]
+    rows = jax.lax.top_k(stakes.at[row].set(jnp.inf), min(max(int(count), _LEAST_ROWS), num_rows))[
+        1
+    ]
     part, shares = origin.rows.take(rows), origin.shares[classes][:, rows].astype(precision)
     costs = problem.without(row).row_costs[rows].astype(precision)
     scale = scale_of(problem).astype(precision)
@@ -192,7 +199,7 @@ def _solve_locally(problem: FlatProblem, shared: _Shared, row: Array) -> tuple[A
     def step(_: Array, descent: Descent) -> Descent:
         move = descent.move(precondition)
         change = descent.point + move
-        shifts = tilt(shares, scale * _by_class.scores(part, change))[0]
+        shifts = tilt(shares, scale * _by_class.scores_of_taken(part, change))[0]
         return descent.after(move, first + change + _by_class.combine(part, costs * shifts))
 
     start = Descent.at(jnp.zeros_like(first), first, _LOCAL_STEPS)
@@ -246,9 +253,9 @@ def _refit_chunk(
         solve = _without_row(shared.blocks, x, shared.curvatures[:, row])[0]
 
         def precondition(vectors: Array) -> Array:
-            # Along the mean over the classes there is no gradient, and the blocks are too stiff.
-            solved = solve(vectors)
-            return solved - solved.mean(0)
+            # Along the mean over the classes the Hessian is the identity.
+            solved = solve(vectors - vectors.mean(0))
+            return solved + (vectors - solved).mean(0)
 
         def unfinished(lane: _Lane) -> Array:
             # With room to spare, rounding is all that keeps the ball from meeting the need.
@@ -265,10 +272,9 @@ def _refit_chunk(
             fresh = Descent.at(change, gradient, pairs)
             restarts = (lane.steps == 0) & jnp.isfinite(hoped_error)
             descent = select(restarts, fresh, lane.descent.after(move, gradient))
-            new: Any = change, ball, hoped_error
-            return _Lane(
-                descent, *select(hoped_error < lane.hoped_error, new, lane[1:4]), lane.steps + 1
-            )
+            tried = _Lane(descent, change, ball, hoped_error, lane.steps + 1)
+            better = hoped_error < lane.hoped_error
+            return select(better, tried, lane._replace(descent=descent, steps=tried.steps))
 
         def certify(ball: Ball) -> Ball:
             certificate = problem.without(row).certify(full.params + lane.change.T, full.dual)

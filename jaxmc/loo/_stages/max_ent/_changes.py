@@ -7,11 +7,13 @@ docs/certificates.md has the proof, in the letters used here. Classes are on the
 
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxmc._numerics.rounding import gamma, norm, underflow
+from jaxmc._numerics.indices import same_index
+from jaxmc._numerics.rounding import gamma, matmul, norm, underflow
 from jaxmc.features import _by_class
 from jaxmc.features._by_class import Rows
 from jaxmc.loo._ball import Ball
@@ -31,6 +33,8 @@ class Origin(NamedTuple):
     gradient: Array
     """g, of F at W."""
     gradient_error: Array
+    gradient_lengths: Array
+    """(c,): bounds on those of `gradient`."""
     distance: Array
     """A bound on that of W from the exact solution."""
     scores: Array
@@ -39,6 +43,8 @@ class Origin(NamedTuple):
     """For each row, of any difference."""
     shares: Array
     """(c, n): the probabilities p."""
+    by_row: Array
+    """The same as (n, c)."""
     share_error: Array
     """ε: a bound on their relative error, and on that of a sum over the classes."""
     norms: Array
@@ -61,14 +67,17 @@ class Origin(NamedTuple):
         share_error += (1 + share_error) * gamma(3 * problem.num_classes + 48, problem.dtype)
         norms = problem.widen(problem.features.norms) + _floor(precision)
         doubts = abs(shares - labels) + share_error
+        gradient = exact.residual.T.astype(precision)
         return cls(
             rows=_by_class.rounded(problem.features, precision),
-            gradient=exact.residual.T.astype(precision),
+            gradient=gradient,
             gradient_error=exact.residual_error + gamma(6, precision) * exact.residual_norm,
+            gradient_lengths=_lengths(gradient, problem.dtype),
             distance=full.params_radius(),
             scores=scores.value,
             score_error=2 * scores.error + gamma(8, problem.dtype) * scores.size,
             shares=shares.T,
+            by_row=shares,
             share_error=jnp.where(exact.convex, share_error, jnp.inf),
             norms=norms,
             doubts=(doubts.T * (problem.row_costs * norms**2)).sum(1),
@@ -77,7 +86,7 @@ class Origin(NamedTuple):
     def alpha(self, problem: FlatProblem, row: Array) -> Array:
         """The (c,) coefficients of the row that leaves."""
         label = is_label(problem.labels[row], problem.num_classes)
-        return problem.row_costs[row] * (label - self.shares[:, row])
+        return problem.row_costs[row] * (label - self.by_row[row])
 
 
 class Change(NamedTuple):
@@ -100,11 +109,21 @@ def _floor(precision: DTypeLike) -> float:
     return (underflow(16, precision) / float(jnp.finfo(precision).eps)) ** 0.5
 
 
+def _over_classes(values: Array) -> Array:
+    """The sum. On a CPU a product is several times faster than XLA's own reduction."""
+    return matmul(jax.lax.optimization_barrier(jnp.ones(len(values), values.dtype)), values)
+
+
+def _lengths(vectors: Array, dtype: DTypeLike) -> Array:
+    """A bound on the norm of each class's vector."""
+    return (1 + gamma(vectors.shape[1] / 2 + 4, vectors.dtype)) * norm(vectors, 1).astype(dtype)
+
+
 def tilt(shares: Array, logits: Array) -> tuple[Array, Array]:
     """The changes of some classes' probabilities when their logits rise by that much, and Z."""
-    raised = shares * jnp.exp(logits)
-    totals = 1 + (raised - shares).sum(0)
-    return raised * (1 / totals) - shares, totals
+    rises = shares * (jnp.exp(logits) - 1)
+    growths = _over_classes(rises)
+    return (rises - shares * growths) * (1 / (1 + growths)), 1 + growths
 
 
 def certify_change(
@@ -116,64 +135,81 @@ def certify_change(
     rows: Array | None = None,
 ) -> Change:
     """For a (classes, d) Δ in the products' precision, with a new dual on `rows`. Give both sets,
-    each without repeats, or neither for all."""
+    without repeats and with `row` among the rows, or neither for all."""
     dtype, precision, scale = problem.dtype, change.dtype, scale_of(problem)
     costs, norms, floor = problem.without(row).row_costs, origin.norms, _floor(precision)
     some: Any = slice(None) if classes is None else classes
     shares = origin.shares[some]
-    logits = scale * _by_class.scores(origin.rows, change).astype(dtype)
+    products = _by_class.scores(origin.rows, change)
+    logits = scale * products.astype(dtype)
     shifts, totals = tilt(shares, logits)
-    flows = abs(shifts) * (costs * norms)
+    coefficients = (costs * shifts).astype(precision)
+
+    def flows(coefficients: Array, norms: Array) -> Array:
+        """For each class, a bound on Σ_i ‖x_i‖·|coefficient_i|, with the floor under both."""
+        sums = matmul(abs(coefficients), norms.astype(precision)).astype(dtype)
+        flushed = floor * norms.sum() * origin.rows.width**0.5
+        return (1 + gamma(2 * len(norms) + 8, precision)) * (sums + 2 * flushed)
 
     # ε_1 bounds the ℓ1 error of any row's shifts.
     shift_error = 4 * origin.share_error * (1 + 1 / totals.min())
     unsure = shift_error * (costs * norms).sum()
-    sound = (totals.min() > 0) & (shift_error < 1e-3) & (abs(logits).max() <= _MAX_TILT)
+    sound = (totals.min() > 0) & (shift_error < 1e-3) & (scale * abs(products).max() <= _MAX_TILT)
 
     # The logit of class j in row i is off by at most slips_j·‖x_i‖.
     unit = gamma(origin.rows.entries().max() + 4, precision).astype(dtype)
-    lengths = norm(change.astype(dtype), 1) + floor
+    lengths = _lengths(change, dtype) + floor
     slips = scale * unit * lengths
-    doubts = origin.doubts[some] + norms.max() * (flows.sum(1) + unsure)
+    carried = flows(coefficients, norms)
+    doubts = origin.doubts[some] + norms.max() * (carried + unsure)
     allowance = jnp.exp(2 * slips.max() * norms.max()) * (slips**2 * doubts).sum()
 
-    part, coefficients, kept = origin.rows, costs * shifts, jnp.zeros((), dtype)
+    alpha, x = origin.alpha(problem, row), _by_class.row_vector(origin.rows, row)
+    part, kept = origin.rows, jnp.zeros((), dtype)
     if rows is not None:
         stays = jnp.ones(problem.num_rows, dtype).at[rows].set(0)
-        divergences = jnp.log(totals) - (shares * logits).sum(0)
+        divergences = jnp.log(totals) - _over_classes(shares * logits)
         kept = (stays * costs * jnp.maximum(divergences, 0)).sum()
-        allowance += (
-            20 * shift_error * costs.sum() + (slips * ((stays * flows).sum(1) + unsure)).sum()
-        )
-        others = origin.shares[:, rows] * (1 / totals[rows] - 1)
-        part, coefficients = part.take(rows), costs[rows] * others.at[some].set(shifts[:, rows])
-        flows = abs(coefficients) * norms[rows]
+        allowance += (slips * (flows(coefficients, stays * norms) + unsure)).sum()
+        allowance += 20 * shift_error * costs.sum()
+        others = origin.by_row[rows].T * (costs * (1 / totals - 1))[rows]
+        others = jnp.where(same_index(row, rows), alpha[:, None], others)
+        coefficients = others.astype(precision).at[some].set(coefficients[:, rows])
+        part, carried = part.take(rows), flows(coefficients, norms[rows])
 
-    alpha, x = origin.alpha(problem, row), _by_class.row_vector(origin.rows, row)
-    gradient = _by_class.combine(part, coefficients.astype(precision))
+    # In the other classes there is no Δ, and g counts as an error, so the product is all there is.
+    product = _by_class.combine(part, coefficients)
     gradient = (
-        (gradient + alpha.astype(precision)[:, None] * x + origin.gradient).at[some].add(change)
+        product[some] + alpha[some, None].astype(precision) * x + origin.gradient[some] + change
     )
-    move = (-0.5 * gradient).at[some].add(change)
-    size, distance = norm(gradient.astype(dtype)), norm(move.astype(dtype))
+    move = change - gradient / 2
+    sizes = jnp.zeros(len(product), dtype) if rows is None else _lengths(product, dtype)
+    size = norm(sizes.at[some].set(_lengths(gradient, dtype)))
+    distance = norm((sizes / 2).at[some].set(_lengths(move, dtype)))
 
-    flushed = floor * norms.sum() * gradient.shape[1] ** 0.5
-    error = gamma(coefficients.shape[1] + 8, precision) * norm(flows.sum(1) + flushed) + unsure
+    error = gamma(coefficients.shape[1] + 8, precision) * norm(carried) + unsure
     error += gamma(8, precision) * (norms[row] * (norm(alpha) + floor) + norm(lengths))
     error += 2 * origin.share_error * problem.row_costs[row] * norms[row] + origin.gradient_error
-    error += 8 * underflow(gradient.size, precision) ** 0.5
+    error += norm(origin.gradient_lengths.at[some].set(0))
+    error += 8 * underflow(product.size, precision) ** 0.5
     radius = jnp.sqrt((kept + allowance) / scale + (size + error) ** 2 / 4) + error / 2
     radius += gamma(2, precision) * distance
-    widen = 1 + gamma(problem.num_rows + gradient.size + 64, dtype)
+    widen = 1 + gamma(problem.num_rows + product.size + 64, dtype)
     radius = jnp.where(sound, widen * radius, jnp.inf)
 
-    moved = _by_class.scores(origin.rows.take(row[None]), move)[:, 0].astype(dtype)
+    own = origin.rows.take(row[None])
+    moved = _by_class.scores(own, move)[:, 0]
+    if rows is not None:
+        moved = (_by_class.scores(own, product)[:, 0] / -2).at[some].set(moved)
+        gradient = product.at[some].set(gradient)
     rounding = 4 * unit * norms[row] * (distance + floor) + origin.score_error[row]
     score_error = problem.widen(radius * problem.reach[row] + rounding)
+    overstated = (widen - 1 + gamma(product.shape[1] + 16, precision)) * distance
+    overstated += 2 * underflow(product.size, precision) ** 0.5
     ball = Ball(
         Reading(origin.scores[row] + moved, score_error, {}),
         distance,
-        problem.widen(radius + origin.distance + (widen - 1) * distance),
+        problem.widen(radius + origin.distance + overstated),
         jnp.array(False),
     )
     return Change(gradient, ball, jnp.sqrt(kept / scale + size**2 / 4) * problem.reach[row])
