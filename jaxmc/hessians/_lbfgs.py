@@ -1,5 +1,6 @@
 """The L-BFGS matrix in its compact form, whose products are a few large operations."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -54,7 +55,7 @@ class Memory(NamedTuple):
         """The inverse Hessian times a vector, starting from `precondition`, or if `rescale` from
         the multiple of it that suits the newest pair."""
         amounts = matmul(self.inverse, matmul(self.moves, vector.ravel()))
-        rest = vector.ravel() - matmul(amounts, self.changes)
+        rest = vector.ravel() - _combine(amounts, self.changes)
         if rescale:
             newest = self.changes[(self.recorded - 1) % len(self.moves)]
             pair = jnp.stack([rest, newest]).reshape(2, *vector.shape)
@@ -63,7 +64,14 @@ class Memory(NamedTuple):
         else:
             solution = precondition(rest.reshape(vector.shape)).ravel()
         amounts = matmul(amounts - matmul(self.changes, solution), self.inverse)
-        return (solution + matmul(amounts, self.moves)).reshape(vector.shape)
+        return (solution + _combine(amounts, self.moves)).reshape(vector.shape)
+
+
+def _combine(amounts: Array, vectors: Array) -> Array:
+    """XLA is several times slower on a product with a few long vectors than on their sum."""
+    if len(vectors) >= _LEAST_PAIRS:
+        return matmul(amounts, vectors)
+    return functools.reduce(jnp.add, (amounts[k] * vectors[k] for k in range(len(vectors))))
 
 
 class Descent(NamedTuple):

@@ -72,10 +72,10 @@ class Ledger:
             return index
         key = self._balls.reading.score_error[index]
         if self.hurried:
-            key = -np.asarray(self._problem.weights)[self._scored[index]] / self._cost(index)
+            key = -np.asarray(self._problem.weights)[self._scored[index]] / self.cost(index)
         return index[np.argsort(key, kind="stable")]
 
-    def _cost(self, index: np.ndarray) -> np.ndarray:
+    def cost(self, index: np.ndarray) -> np.ndarray:
         """A refit shrinks its ball by some factor a step, until the estimate's lead exceeds it."""
         reading = self._balls.reading
         if "margin" in reading.details:

@@ -35,7 +35,7 @@ from jaxmc.solvers._base import select
 
 _CLASSES = 8
 _LEAST_ROWS = 1024
-_LOCAL_STEPS = 4
+_LOCAL_STEPS = 2
 _MAX_STEPS = 60
 # Below this tolerance on scores, float32 products would stall short of it.
 _LEAST_SINGLE_TOL = 5e-4
@@ -220,6 +220,8 @@ class BlockRefit(Stage):
     def passes(self, run: Run) -> Iterator[Pass]:
         problem, options, pending = run.problem, run.options, run.ledger.pending()
         lanes = _count_lanes(problem, run.full.dual.size + 4 * run.full.params.size, 4)
+        if not run.ledger.hurried:
+            pending = pending[np.argsort(run.ledger.cost(pending), kind="stable")]
         limits = options.score_tol, options.max_steps
         kernel = functools.partial(_refit_chunk, problem, run.full, _shared(run), lanes, *limits)
         yield Pass(kernel, pending, max(CHUNK // 4, lanes), count_threads(problem))

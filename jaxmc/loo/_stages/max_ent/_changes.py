@@ -93,7 +93,7 @@ class Change(NamedTuple):
     """What one pass finds."""
 
     gradient: Array
-    """(c, d): W + Δ - V, which is the gradient if every row's dual has changed."""
+    """(c, d), of F without the row at W + Δ. In the other classes it counts only the chosen rows."""
     ball: Ball
     hoped_error: Array
     """The ball's `score_error` without any allowance for rounding."""
@@ -115,8 +115,8 @@ def _over_classes(values: Array) -> Array:
 
 
 def _lengths(vectors: Array, dtype: DTypeLike) -> Array:
-    """A bound on the norm of each class's vector."""
-    return (1 + gamma(vectors.shape[1] / 2 + 4, vectors.dtype)) * norm(vectors, 1).astype(dtype)
+    """A bound on the norm of each class's vector. A sparse product comes transposed."""
+    return (1 + gamma(vectors.shape[1] / 2 + 4, vectors.dtype)) * norm(vectors.T, 0).astype(dtype)
 
 
 def tilt(shares: Array, logits: Array) -> tuple[Array, Array]:
@@ -172,6 +172,7 @@ def certify_change(
         kept = (stays * costs * jnp.maximum(divergences, 0)).sum()
         allowance += (slips * (flows(coefficients, stays * norms) + unsure)).sum()
         allowance += 20 * shift_error * costs.sum()
+        left_out = stays.astype(precision) * coefficients
         others = origin.by_row[rows].T * (costs * (1 / totals - 1))[rows]
         others = jnp.where(same_index(row, rows), alpha[:, None], others)
         coefficients = others.astype(precision).at[some].set(coefficients[:, rows])
@@ -180,7 +181,7 @@ def certify_change(
     # In the other classes there is no Δ, and g counts as an error, so the product is all there is.
     product = _by_class.combine(part, coefficients)
     gradient = (
-        product[some] + alpha[some, None].astype(precision) * x + origin.gradient[some] + change
+        product.T[:, some].T + alpha[some, None].astype(precision) * x + origin.gradient[some] + change
     )
     move = change - gradient / 2
     sizes = jnp.zeros(len(product), dtype) if rows is None else _lengths(product, dtype)
@@ -201,7 +202,7 @@ def certify_change(
     moved = _by_class.scores(own, move)[:, 0]
     if rows is not None:
         moved = (_by_class.scores(own, product)[:, 0] / -2).at[some].set(moved)
-        gradient = product.at[some].set(gradient)
+        gradient = product.at[some].set(gradient + _by_class.combine(origin.rows, left_out))
     rounding = 4 * unit * norms[row] * (distance + floor) + origin.score_error[row]
     score_error = problem.widen(radius * problem.reach[row] + rounding)
     overstated = (widen - 1 + gamma(product.shape[1] + 16, precision)) * distance
