@@ -91,12 +91,12 @@ class Descent(NamedTuple):
         return -self.length * self.memory.solve(self.gradient, precondition, rescale=False)
 
     def after(self, move: Array, gradient: Array) -> Self:
-        """Given the gradient at the end of that step. One that went too far is not taken."""
+        """Given the gradient at the end of that step. One that went too far only teaches."""
         before, after = (self.gradient * move).sum(), (gradient * move).sum()
         taken = after <= -0.5 * before
         return type(self)(
             jnp.where(taken, self.point + move, self.point),
             jnp.where(taken, gradient, self.gradient),
             jnp.where(taken, 1, self.length * jnp.fmax(before / (before - after), 0.1)),
-            self.memory.record(move, gradient - self.gradient, taken),
+            self.memory.record(move, gradient - self.gradient, jnp.array(True)),
         )

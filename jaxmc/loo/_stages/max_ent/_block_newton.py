@@ -272,7 +272,7 @@ def _refit_chunk(
             gradient, ball, hoped_error = certify_change(problem, origin, row, change)
             # The local gradient left rows out, so it makes no pair with this one.
             fresh = Descent.at(change, gradient, pairs)
-            restarts = (lane.steps == 0) & jnp.isfinite(hoped_error)
+            restarts = (lane.steps == 0) & helped & jnp.isfinite(hoped_error)
             descent = select(restarts, fresh, lane.descent.after(move, gradient))
             tried = _Lane(descent, change, ball, hoped_error, lane.steps + 1)
             better = hoped_error < lane.hoped_error
@@ -284,7 +284,13 @@ def _refit_chunk(
             return select(exact.reading.score_error < ball.reading.score_error, exact, ball)
 
         change, (gradient, ball, hoped_error) = _solve_locally(problem, shared, row)
-        start = _Lane(Descent.at(change, gradient, pairs), change, ball, hoped_error, jnp.int32(0))
+        # At a large C the local steps can overshoot, and then the full solution is nearer.
+        first = origin.gradient + origin.alpha(problem, row).astype(x.dtype)[:, None] * x
+        helped = (gradient**2).sum() < (first**2).sum()
+        point = select(helped, (change, gradient), (jnp.zeros_like(first), first))
+        start = _Lane(
+            Descent.at(point[0], point[1], pairs), change, ball, hoped_error, jnp.int32(0)
+        )
         lane = jax.lax.while_loop(unfinished, step, start)
         return when(~meets_need(problem, row, lane.ball.reading, score_tol), certify, lane.ball)
 

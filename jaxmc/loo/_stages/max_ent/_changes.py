@@ -93,7 +93,7 @@ class Change(NamedTuple):
     """What one pass finds."""
 
     gradient: Array
-    """(c, d), of F without the row at W + Δ. In the other classes it counts only the chosen rows."""
+    """(c, d), of F without the row at W + Δ. In the other classes only the chosen rows count."""
     ball: Ball
     hoped_error: Array
     """The ball's `score_error` without any allowance for rounding."""
@@ -152,7 +152,7 @@ def certify_change(
         return (1 + gamma(2 * len(norms) + 8, precision)) * (sums + 2 * flushed)
 
     # ε_1 bounds the ℓ1 error of any row's shifts.
-    shift_error = 4 * origin.share_error * (1 + 1 / totals.min())
+    shift_error = 8 * origin.share_error * (1 + 1 / totals.min())
     unsure = shift_error * (costs * norms).sum()
     sound = (totals.min() > 0) & (shift_error < 1e-3) & (scale * abs(products).max() <= _MAX_TILT)
 
@@ -181,7 +181,10 @@ def certify_change(
     # In the other classes there is no Δ, and g counts as an error, so the product is all there is.
     product = _by_class.combine(part, coefficients)
     gradient = (
-        product.T[:, some].T + alpha[some, None].astype(precision) * x + origin.gradient[some] + change
+        product.T[:, some].T
+        + alpha[some, None].astype(precision) * x
+        + origin.gradient[some]
+        + change
     )
     move = change - gradient / 2
     sizes = jnp.zeros(len(product), dtype) if rows is None else _lengths(product, dtype)

@@ -1,0 +1,110 @@
+"""Maxent beyond the sizes of a stored Hessian, on problems small enough for brute force."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from reference import ACCURACY, assert_true, brute_force, make_case, spread
+
+import jaxmc
+from jaxmc.hessians import _class_blocks
+from jaxmc.loo._stages.max_ent import _block_newton
+from jaxmc.loo._stages.max_ent._changes import Origin, certify_change
+
+each_storage = pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+
+
+@functools.cache
+def solved(sparse, C, loss="large_margin"):
+    """The last rows repeat the first, one of them under another label. No other test has this
+    shape, so none shares a trace that has other sizes."""
+    case = make_case(loss, C, shape=(61, 13, 6), sparse=sparse, spread=1.5)
+    x = case.x * (np.random.default_rng(0).random(case.x.shape).argsort(1) < (4 if sparse else 13))
+    x[-3:], case.y[-3:-1], case.mask[-3:], case.mask[:3] = x[:3], case.y[:2], True, True
+    return case.but(x=x), brute_force(case.but(x=x))
+
+
+@pytest.fixture(autouse=True)
+def as_if_large(monkeypatch, skip_stages):
+    skip_stages("refit", "newton_screen", "quasi_newton")
+    monkeypatch.setattr(_block_newton, "_takes", lambda run: True)
+    monkeypatch.setattr(_block_newton, "_CLASSES", 3)
+    monkeypatch.setattr(_block_newton, "_LEAST_ROWS", 30)
+    monkeypatch.setattr(_class_blocks, "_LEAST_ROWS", 30)
+    monkeypatch.setattr(_class_blocks, "_SHARE", 2)
+
+
+@jax.jit(static_argnums=2)
+def balls_of(problem, params, precision, changes, classes, rows):
+    origin = Origin.of(problem, problem.certify(params, np.zeros(problem.dual_shape)), precision)
+
+    def one(row, change, classes, rows):
+        return certify_change(problem, origin, row, change.astype(precision), classes, rows).ball
+
+    return jax.lax.map(lambda a: one(*a), (np.arange(problem.num_rows), changes, classes, rows))
+
+
+@each_storage
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("local", [False, True], ids=["whole", "local"])
+def test_any_change_has_a_true_ball(sparse, dtype, local):
+    rng = np.random.default_rng(0)
+    for C in (0.1, 10.0, 1000.0):
+        case, (full, removed, scores) = solved(sparse, C)
+        for noise, inexact in ((0, 0), (0, 1e-2), (1e-3, 0), (0.3, 0), (30, 0)):
+            params = (full + inexact * rng.normal(size=full.shape)).astype(dtype)
+            changes = (removed - params).swapaxes(1, 2)
+            changes = changes + noise * rng.normal(size=changes.shape)
+            classes = rows = None
+            if local:
+                classes = np.argsort(-np.linalg.norm(changes, axis=2))[:, :3]
+                changes = np.take_along_axis(changes, classes[..., None], 1)
+                rows = np.argsort(rng.random((61, 61)) - np.eye(61))[:, :30]
+            balls = balls_of(case.problem(dtype), params, np.float32, changes, classes, rows)
+            reading, distances = balls.reading, np.linalg.norm(removed - full, axis=(1, 2))
+            known = np.isfinite(reading.score_error)
+            assert np.all(
+                (spread(reading.scores - scores) <= reading.score_error + ACCURACY)[known]
+            )
+            assert np.all(
+                (abs(balls.distance - distances) <= balls.distance_error + ACCURACY)[known]
+            )
+            if not (local or noise) and dtype == np.float64 and C < 1000:
+                assert reading.score_error.max() < 1e-3
+
+
+@each_storage
+def test_leave_one_out_meets_each_need(sparse):
+    """Diagonal blocks leave the hardest rows of the largest C to the last stage."""
+    for C in (1.0, 10.0, 100.0):
+        case, truth = solved(sparse, C)
+        for need in ("predictions", "scores"):
+            loo = jaxmc.leave_one_out(case.problem(), need=need)
+            assert_true(case, loo, truth)
+            assert loo.converged.all() or (sparse and C == 100)
+            assert ("local_screen" if need == "predictions" else "block_refit") in loo.stage
+
+
+def test_a_tight_tolerance_gets_products_in_float64():
+    case, truth = solved(False, 1.0)
+    loo = jaxmc.leave_one_out(case.problem(), score_tol=1e-6)
+    assert_true(case, loo, truth)
+    assert loo.converged.all()
+
+
+@pytest.mark.usefixtures("x64_off")
+def test_float32():
+    case, truth = solved(False, 1.0)
+    loo = jaxmc.leave_one_out(case.problem(np.float32), score_tol=0.01)
+    assert_true(case, loo, truth)
+    assert loo.converged.all()
+
+
+@each_storage
+def test_estimates_find_most_of_the_change(sparse):
+    case, truth = solved(sparse, 1.0)
+    loo = jaxmc.leave_one_out(case.problem(), need="estimates")
+    assert_true(case, loo, truth)
+    assert not loo.refitted.any()
+    assert spread(loo.scores - truth[2]).sum() < 0.25 * spread(case.x @ truth[0] - truth[2]).sum()
