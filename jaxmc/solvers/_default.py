@@ -16,6 +16,7 @@ from jaxmc.solvers._chain._quasi_newton import QuasiNewton
 from jaxmc.solvers._coordinate_ascent import CoordinateAscent
 from jaxmc.solvers._coordinate_ascent._recentred import Recentred
 from jaxmc.solvers._decomposition import Decomposition
+from jaxmc.solvers._mixed_lbfgs import MixedLBFGS
 from jaxmc.solvers._newton import Newton
 from jaxmc.solvers._primal import Primal
 
@@ -63,4 +64,4 @@ def default_method(problem: Problem) -> Method:
         return Newton()
     if not problem.block_normed and (problem.known_modulus or 0) < _LEAST_RELAY_MODULUS:
         return Relay(Recentred(), Newton())
-    return Relay(CoordinateAscent(), Newton())
+    return Relay(MixedLBFGS() if MixedLBFGS.suits(problem) else CoordinateAscent(), Newton())
