@@ -80,11 +80,10 @@ def _allowed(layout: Layout, mask: Any, classes: int) -> Any:
     """The mask of each token."""
     mask = _inputs.broadcast(mask, "mask", (*layout.occupied.shape, classes))
     xp = _inputs.namespace(mask, layout)
-    mask = xp.where(layout.occupied[..., None], mask, 1)
-    _inputs.require((mask == 0) | (mask == 1), "mask", "true or false", mask)
+    mask = _inputs.as_mask(xp.where(layout.occupied[..., None], mask, 1), mask.shape)
     if xp is np and len(empty := np.argwhere(~mask.any(-1))):
         raise ValueError(f"mask allows no label in sequence {empty[0, 0]}, position {empty[0, 1]}.")
-    return layout.flat(mask != 0)
+    return layout.flat(mask)
 
 
 _padded = jax.jit(Layout.padded)
