@@ -3,10 +3,11 @@
 import jax
 import numpy as np
 import pytest
-from reference import assert_true, brute_force, make_case
+from reference import assert_true, brute_force, make_case, spread
 
 import jaxmc
 from jaxmc.loo import _lanes
+from jaxmc.loo._stages import _quasi_newton
 from jaxmc.loo._stages.hinge import _pivoting
 
 each_hinge = pytest.mark.parametrize("loss", ["sum_hinge", "max_hinge"])
@@ -126,3 +127,34 @@ def test_chunks_keep_their_order_and_the_callers_precision():
         chunks = list(_lanes.in_chunks(kernel, np.arange(23), 2, threads=3))
     assert np.array_equal(np.concatenate([values for _, values in chunks]), np.arange(23))
     assert {values.dtype for _, values in chunks} == {np.dtype(np.float32)}
+
+
+def duplicated(C):
+    case = make_case("large_margin", C)
+    rows = np.r_[:27, 5:8]
+    return case.but(x=case.x[rows], y=case.y[rows], mask=case.mask[rows])
+
+
+@pytest.mark.parametrize("C", [0.3, 1000.0])
+def test_chord_steps_alone_give_true_balls(C, monkeypatch, skip_stages):
+    monkeypatch.setattr(_quasi_newton, "_CHORD_SCORES", range(2**16))
+    passes = _quasi_newton.QuasiNewton.passes
+    monkeypatch.setattr(_quasi_newton.QuasiNewton, "passes", lambda *given: [next(passes(*given))])
+    skip_stages("newton_screen")
+    case = duplicated(C)
+    loo = jaxmc.leave_one_out(case.problem())
+    assert_true(case, loo, brute_force(case))
+    assert loo.refitted.sum() > 10
+    assert C > 1 or loo.converged.all()
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize(("C", "share"), [(1.0, 0.2), (100.0, 0.6)])
+def test_the_newton_screen_estimates_where_it_proves_nothing(C, share, dtype):
+    case = duplicated(C)
+    truth = brute_force(case)
+    loo = jaxmc.leave_one_out(case.problem(dtype), need="estimates")
+    assert_true(case, loo, truth)
+    assert not loo.refitted.any()
+    missed, changed = (spread(scores - truth[2]) for scores in (loo.scores, case.x @ truth[0]))
+    assert missed.sum() < share * changed.sum()

@@ -5,6 +5,7 @@ third derivative is bounded by its second, the error of the Newton step towards 
 quantities of H alone. docs/certificates.md has the proof, in the letters used here.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc._numerics.linalg import cholesky, factor_solve
+from jaxmc._numerics.linalg import cholesky, factor_solve, geometric_series
 from jaxmc._numerics.rounding import gamma, is_double, matmul, norm
 from jaxmc.features._dense import triangle_index
 from jaxmc.hessians import _dense
@@ -102,25 +103,27 @@ def _each_times(matrices: Array, vectors: Array) -> Array:
 class NewtonScreen(Stage):
     name = "newton_screen"
     refits = False
+    guesses = True
 
     def applies(self, run: Run) -> bool:
-        """In float32 the proof's allowance for rounding is too large."""
-        return (
-            run.is_plain(MaxEnt) and _dense.can_store(run.problem) and is_double(run.problem.dtype)
-        )
+        """In float32 the proof's allowance for rounding is too large, so it only estimates."""
+        useful = is_double(run.problem.dtype) or run.options.estimates
+        return useful and run.is_plain(MaxEnt) and _dense.can_store(run.problem)
 
     def passes(self, run: Run) -> Iterator[Pass]:
         problem, metric = run.problem, run.shared(make_metric)
 
         def kernel(chunk: Questions, _: int) -> Ball:
-            return _screen_chunk(problem, run.full, metric, chunk.scored)
+            return _screen_chunk(problem, run.full, metric, chunk.scored, run.options.estimates)
 
         size = _dense.chunk_rows(problem) * (1 if on_cpu(problem) else 8)
         yield Pass(kernel, run.ledger.pending(), size, count_threads(problem))
 
 
-@jax.jit
-def _screen_chunk(problem: FlatProblem, full: Certificate, metric: Metric, rows: Array) -> Ball:
+@functools.partial(jax.jit, static_argnames="estimates")
+def _screen_chunk(
+    problem: FlatProblem, full: Certificate, metric: Metric, rows: Array, estimates: bool = False
+) -> Ball:
     """The ball around each row's Newton step. Its radius is infinite where the proof fails."""
     classes, theta = problem.num_classes, metric.error
     part = problem.take(rows)
@@ -134,9 +137,13 @@ def _screen_chunk(problem: FlatProblem, full: Certificate, metric: Metric, rows:
     alpha = part.coefficients(full.dual[rows])
     # Woodbury's identity, by a series that converges fast wherever the proof has a chance. What
     # is left of it shows in `mismatch` below.
-    pull = jax.lax.fori_loop(
-        0, 8, lambda _, pull: alpha + _each_times(own, _each_times(block, pull)), alpha
-    )
+    if estimates:
+        # Elsewhere it takes about 1/(1 - leverage) terms.
+        pull = geometric_series(matmul(own, block), alpha[:, :, None], 12)[:, :, 0]
+    else:
+        pull = jax.lax.fori_loop(
+            0, 8, lambda _, pull: alpha + _each_times(own, _each_times(block, pull)), alpha
+        )
     pushes = (pull[:, :, None] * dense(part).x[:, None]).reshape(len(rows), -1)
     steps = -matmul(pushes, metric.inverse.T)
     weighted_squares = (matmul(steps, metric.weighted) * steps).sum(1)
@@ -167,7 +174,7 @@ def _screen_chunk(problem: FlatProblem, full: Certificate, metric: Metric, rows:
             growth = jnp.minimum(1 / (1 - kappa), jnp.exp(tau * m * stretch * (nu + error)))
             square = (size + jnp.sqrt(m) * (error + slop)) ** 2
             error = jnp.minimum(error, (1 / 3 + growth / 6) * tau * stretch * square)
-        valid = (theta < 0.01) & (leverage < 0.99) & (kappa < 0.99)
+        valid = (theta < 0.01) & (leverage < 0.99) & (kappa < 0.99) & is_double(problem.dtype)
         radius = jnp.where(valid, 1.001 * (error + slop), jnp.inf)
         center = full.params + step
         # The centre's own rounding is bounded in the Euclidean norm only.

@@ -1,6 +1,7 @@
 """Fast refits for maxent: L-BFGS, preconditioned by the full Hessian less the removed row.
 
-This only proposes iterates. Each gradient comes from their certificate.
+This only proposes iterates. Each gradient comes from their certificate, so where a certificate is
+much dearer than a float32 pass, chord steps are tried first.
 """
 
 import functools
@@ -9,8 +10,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxmc._numerics.linalg import geometric_series
 from jaxmc._numerics.rounding import matmul
 from jaxmc.hessians import _dense
 from jaxmc.hessians._lbfgs import Memory
@@ -21,11 +24,14 @@ from jaxmc.loo._lanes import (
     count_threads,
     each_lane,
     in_batches,
+    in_lanes,
     on_cpu,
 )
 from jaxmc.loo._questions import Questions
 from jaxmc.loo._stages._base import Pass, Run, Stage
 from jaxmc.loo._stages._newton_screen import Metric, make_metric, own_curvature
+from jaxmc.loo._stages.max_ent._changes import Origin, certify_change
+from jaxmc.loo._stages.max_ent._chords import chord_steps
 from jaxmc.losses import MaxEnt
 from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.solvers._base import select
@@ -33,6 +39,10 @@ from jaxmc.solvers._base import select
 _MEMORY = 6
 # Rows that need more steps than this are better served by Newton's method.
 _MAX_STEPS = 100
+# The sizes of n·c at which chord steps pay: they are worth compiling, and lanes stay in the cache.
+_CHORD_SCORES = range(2**13, 2**16)
+_CHORD_LANES = 16
+_LEAST_CHORD_TOL = 1e-3
 
 
 class QuasiNewton(Stage):
@@ -47,9 +57,12 @@ class QuasiNewton(Stage):
             _count_lanes(run.problem),
             run.options,
         )
-        kernel = functools.partial(
-            _refit_chunk, problem, run.full, run.shared(make_metric), score_tol, max_steps, lanes
-        )
+        shared = problem, run.full, run.shared(make_metric), score_tol, max_steps
+        loose = _LEAST_CHORD_TOL <= score_tol < np.inf
+        if loose and run.full.dual.size in _CHORD_SCORES and on_cpu(problem):
+            kernel = functools.partial(_chord_chunk, *shared, run.shared(_origin))
+            yield Pass(kernel, run.ledger.pending(), CHUNK, count_threads(problem))
+        kernel = functools.partial(_refit_chunk, *shared, lanes)
         yield Pass(kernel, run.ledger.pending(), max(CHUNK, lanes), count_threads(problem))
 
 
@@ -60,6 +73,36 @@ def _count_lanes(problem: FlatProblem) -> int:
     if on_cpu(problem) and num_rows * classes >= max(2**13, (width * classes) ** 2 // 32):
         return 1
     return count_lanes(problem, (num_rows + width * classes) * classes)
+
+
+@jax.jit
+def _origin(problem: FlatProblem, full: Certificate) -> Origin:
+    return Origin.of(problem, full, jnp.float32)
+
+
+@jax.jit
+def _chord_chunk(
+    problem: FlatProblem,
+    full: Certificate,
+    metric: Metric,
+    score_tol: Array,
+    max_steps: Array,
+    origin: Origin,
+    chunk: Questions,
+    num_real: Array,
+) -> Ball:
+    """One certificate for each row, at the end of some cheap steps."""
+
+    def propose(_: None, rows: Array) -> tuple[None, Array]:
+        own = _dense.laplacian(own_curvature(problem, full, rows), problem.num_classes)
+        own = jnp.moveaxis(own, -1, 0)
+        return None, chord_steps(problem, full, metric.inverse, rows, own, score_tol, max_steps)
+
+    def certify(row: Array, move: Array) -> Ball:
+        return certify_change(problem, origin, row, move).ball
+
+    moves = in_batches(propose, None, chunk.scored, num_real, _CHORD_LANES)
+    return in_lanes(certify, (chunk.scored, moves), num_real, 1)
 
 
 @functools.partial(jax.jit, static_argnames="lanes")
@@ -106,7 +149,7 @@ def _refit_lanes(
         """The lane, and the factors of Woodbury's H_k⁻¹ = H⁻¹ + columns·core·columnsᵀ."""
         columns = matmul(metric.inverse.reshape(-1, width), x).reshape(-1, classes)
         block = matmul(x, columns.reshape(classes, width, classes))
-        core = _geometric_series(matmul(own, block), own)
+        core = geometric_series(matmul(own, block), own, 8)
         unknown = certified_ball(problem, full, row, full)
         reading = unknown.reading._replace(score_error=jnp.array(jnp.inf, dtype))
         unknown = unknown._replace(reading=reading, final=jnp.array(False))
@@ -148,13 +191,3 @@ def _refit_lanes(
         (0, lanes),
     )
     return lanes.ball
-
-
-def _geometric_series(ratio: Array, first: Array) -> Array:
-    """(I - ratio)⁻¹·first, from 256 terms. `count_threads` says why LAPACK is avoided."""
-
-    def double(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        total, power = state
-        return total + matmul(power, total), matmul(power, power)
-
-    return jax.lax.fori_loop(0, 8, double, (first, ratio))[0]
