@@ -12,13 +12,12 @@ from jax import Array
 
 from jaxmc._numerics.linalg import cholesky, plus_identity
 from jaxmc._numerics.rounding import matmul
-from jaxmc.features import _by_class
-from jaxmc.features._by_class import Rows
+from jaxmc.features._by_class import ByClass, Rows
 from jaxmc.features._dense import Dense
 
 # Larger blocks than these, in all, would cost more to read than a pass over the rows.
 _MAX_ENTRIES = 2**27
-_ENTRIES_PER_PRODUCT = 1 / 8
+_WIDTH_PER_ROW = 1 / 8
 # A block is summed over its most curved rows: this many times the mean class's, or the least.
 _SHARE, _LEAST_ROWS = 6, 512
 
@@ -27,32 +26,33 @@ class ClassBlocks(NamedTuple):
     """Approximate inverses: whole, or else of a diagonal plus the term of the class's mean row."""
 
     inverses: Array
-    """(c, d, d); or (c, d), the inverse diagonals."""
+    """(c, d, d); or the inverse diagonals. Arrays by class are laid out as `ByClass` has them."""
     means: Array | None
     """With diagonals, B_j⁻¹ = diag(inverses_j) - means_j·means_jᵀ."""
-    leverages: Array
-    """(c, n): about x_iᵀB_j⁻¹x_i."""
 
     @classmethod
-    def of(cls, rows: Rows, curvatures: Array) -> Self:
-        """For (c, n) second derivatives h along each class's score, in the rows' precision."""
-        (classes, num_rows), width = curvatures.shape, rows.width
+    def of(cls, data: ByClass, curvatures: Array) -> tuple[Self, Array]:
+        """For the second derivatives h along each class's score. Also gives about x_iᵀB_j⁻¹x_i."""
+        rows, classes = data.rows, curvatures.shape[data.axis]
         # A score moves against the others, so its curvature counts on their side too.
         curvatures *= classes / (classes - 1)
-        affordable = width <= max(_ENTRIES_PER_PRODUCT * num_rows, 256)
-        if isinstance(rows, Dense) and affordable and classes * width**2 <= _MAX_ENTRIES:
+        affordable = rows.width <= max(_WIDTH_PER_ROW * len(rows.norms), 256)
+        if isinstance(rows, Dense) and affordable and classes * rows.width**2 <= _MAX_ENTRIES:
             inverses, leverages = _whole(rows, curvatures)
-            return cls(inverses, None, leverages)
-        return cls(*_diagonal_and_mean(rows, curvatures))
+            return cls(inverses, None), leverages
+        inverses, means, leverages = _diagonal_and_mean(data, curvatures)
+        return cls(inverses, means), leverages
 
-    def take(self, classes: Array) -> Self:
-        return jax.tree.map(lambda field: field[classes], self)
+    def take(self, data: ByClass, classes: Array) -> Self:
+        return jax.tree.map(lambda field: field[data.classes(classes)], self)
 
-    def solve(self, vectors: Array) -> Array:
-        """B_j⁻¹ times each row of a (c, d) array."""
+    def solve(self, data: ByClass, vectors: Array) -> Array:
+        """B_j⁻¹ times each class's vector."""
         if self.means is None:
             return matmul(vectors[:, None], self.inverses)[:, 0]
-        return vectors * self.inverses - self.means * (self.means * vectors).sum(1, keepdims=True)
+        return vectors * self.inverses - self.means * data.each_class(
+            data.inner(self.means, vectors)
+        )
 
 
 def _whole(rows: Dense, curvatures: Array) -> tuple[Array, Array]:
@@ -77,16 +77,17 @@ def _whole(rows: Dense, curvatures: Array) -> tuple[Array, Array]:
     return jax.lax.map(block, curvatures)
 
 
-def _diagonal_and_mean(rows: Rows, curvatures: Array) -> tuple[Array, Array, Array]:
+def _diagonal_and_mean(data: ByClass, curvatures: Array) -> tuple[Array, Array, Array]:
+    rows = data.rows
     if isinstance(rows, Dense):
         squared: Rows = dataclasses.replace(rows, x=rows.x**2, transpose=rows.transpose**2)
     else:
         matrix = rows.matrix._replace(values=rows.matrix.values**2)
         squared = dataclasses.replace(rows, matrix=matrix)
-    totals = curvatures.sum(1, keepdims=True) + jnp.finfo(rows.dtype).tiny
-    means = _by_class.combine(rows, curvatures) / jnp.sqrt(totals)
-    inverses = 1 / (1 + jnp.maximum(_by_class.combine(squared, curvatures) - means**2, 0))
+    totals = curvatures.sum(1 - data.axis, keepdims=True) + jnp.finfo(rows.dtype).tiny
+    means = data.combine(curvatures) / jnp.sqrt(totals)
+    inverses = 1 / (1 + jnp.maximum(ByClass(squared).combine(curvatures) - means**2, 0))
     # Sherman and Morrison's formula.
-    means *= inverses / jnp.sqrt(1 + (means**2 * inverses).sum(1, keepdims=True))
-    leverages = _by_class.scores(squared, inverses) - _by_class.scores(rows, means) ** 2
+    means *= inverses / data.each_class(jnp.sqrt(1 + data.inner(means**2, inverses)))
+    leverages = ByClass(squared).scores(inverses) - data.scores(means) ** 2
     return inverses, means, jnp.maximum(leverages, 0)

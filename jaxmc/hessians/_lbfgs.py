@@ -75,28 +75,38 @@ def _combine(amounts: Array, vectors: Array) -> Array:
 
 
 class Descent(NamedTuple):
-    """Preconditioned L-BFGS from gradients alone, for a start that is close."""
+    """Preconditioned L-BFGS from gradients alone, for a start that is close.
+
+    With no pairs to remember, each step takes the length that would have been best for the last.
+    """
 
     point: Array
     gradient: Array
     length: Array
-    memory: Memory
+    memory: Memory | None
 
     @classmethod
     def at(cls, point: Array, gradient: Array, pairs: int) -> Self:
-        return cls(point, gradient, jnp.ones((), point.dtype), Memory.empty(point, pairs))
+        memory = Memory.empty(point, pairs) if pairs else None
+        return cls(point, gradient, jnp.ones((), point.dtype), memory)
 
     def move(self, precondition: Callable[[Array], Array]) -> Array:
         """The step to try next."""
+        if self.memory is None:
+            return -self.length * precondition(self.gradient)
         return -self.length * self.memory.solve(self.gradient, precondition, rescale=False)
 
-    def after(self, move: Array, gradient: Array) -> Self:
-        """Given the gradient at the end of that step. One that went too far only teaches."""
-        before, after = (self.gradient * move).sum(), (gradient * move).sum()
-        taken = after <= -0.5 * before
+    def after(self, move: Array, gradient: Array, fresh: Array | bool = False) -> Self:
+        """Given the gradient at the end of that step. One that went too far only teaches. A
+        `fresh` one is taken and teaches nothing, since the last gradient was only a guess."""
+        before, after = (matmul(end.ravel(), move.ravel()) for end in (self.gradient, gradient))
+        taken, memory = fresh | (after <= -0.5 * before), self.memory
+        best = self.length * jnp.fmin(jnp.fmax(before / (before - after), 0.1), 4)
+        if memory is not None:
+            memory = memory.record(move, gradient - self.gradient, ~jnp.asarray(fresh))
         return type(self)(
             jnp.where(taken, self.point + move, self.point),
             jnp.where(taken, gradient, self.gradient),
-            jnp.where(taken, 1, self.length * jnp.fmax(before / (before - after), 0.1)),
-            self.memory.record(move, gradient - self.gradient, jnp.array(True)),
+            jnp.where(fresh | (taken & (memory is not None)), 1, best),
+            memory,
         )

@@ -40,7 +40,9 @@ def balls_of(problem, params, precision, changes, classes, rows):
     origin = Origin.of(problem, problem.certify(params, np.zeros(problem.dual_shape)), precision)
 
     def one(row, change, classes, rows):
-        return certify_change(problem, origin, row, change.astype(precision), classes, rows).ball
+        return certify_change(
+            problem, origin, row, origin.data.arranged(change.T).astype(precision), classes, rows
+        ).ball
 
     return jax.lax.map(lambda a: one(*a), (np.arange(problem.num_rows), changes, classes, rows))
 
@@ -83,7 +85,8 @@ def test_leave_one_out_meets_each_need(sparse):
             loo = jaxmc.leave_one_out(case.problem(), need=need)
             assert_true(case, loo, truth)
             assert loo.converged.all() or (sparse and C == 100)
-            assert ("local_screen" if need == "predictions" else "block_refit") in loo.stage
+            stage = "local_screen" if need == "predictions" and C == 1 else "block_refit"
+            assert stage in loo.stage
 
 
 def test_a_tight_tolerance_gets_products_in_float64():

@@ -6,7 +6,6 @@ passes over all of the data. Only `_changes` and the ordinary certificate give b
 """
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -16,10 +15,9 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxmc._numerics.rounding import is_double, matmul
+from jaxmc._numerics.rounding import is_double, matmul, norm
 from jaxmc._numerics.serial import when
-from jaxmc.features import _by_class
-from jaxmc.features._by_class import Rows
+from jaxmc.features._by_class import ByClass, Rows
 from jaxmc.features._dense import Dense
 from jaxmc.hessians import _dense
 from jaxmc.hessians._class_blocks import ClassBlocks
@@ -37,6 +35,8 @@ _CLASSES = 8
 _LEAST_ROWS = 1024
 _LOCAL_STEPS = 2
 _MAX_STEPS = 60
+_PAIRS = 6
+_LONGEST_REMEMBERED = 2**17
 # Below this tolerance on scores, float32 products would stall short of it.
 _LEAST_SINGLE_TOL = 5e-4
 # An estimate is a close call if its lead is below this share of what the removal changed.
@@ -47,7 +47,8 @@ class _Shared(NamedTuple):
     origin: Origin
     blocks: ClassBlocks
     curvatures: Array
-    """(c, n): τ·w_i·p_ij(1 - p_ij)."""
+    """τ·w_i·p_ij(1 - p_ij)."""
+    leverages: Array
     neighbours: Array
     """(c, c): the share of each class's probability that it holds beside each other."""
 
@@ -55,11 +56,14 @@ class _Shared(NamedTuple):
 @functools.partial(jax.jit, static_argnums=2)
 def _set_up(problem: FlatProblem, full: Certificate, precision: DTypeLike) -> _Shared:
     origin = Origin.of(problem, full, precision)
-    weighted = problem.row_costs * origin.shares
-    curvatures = (scale_of(problem) * weighted * (1 - origin.shares)).astype(precision)
-    together = matmul(weighted.astype(precision), origin.shares.T.astype(precision))
+    data, shares = origin.data, origin.by_row
+    weighted = problem.row_costs[:, None] * shares
+    curvatures = data.arranged(scale_of(problem) * weighted * (1 - shares)).astype(precision)
+    blocks, leverages = ClassBlocks.of(data, curvatures)
+    weighted = jax.lax.optimization_barrier(weighted.T.astype(precision))
+    together = matmul(weighted, shares.astype(precision))
     neighbours = together / (together.sum(1, keepdims=True) + jnp.finfo(precision).tiny)
-    return _Shared(origin, ClassBlocks.of(origin.rows, curvatures), curvatures, neighbours)
+    return _Shared(origin, blocks, curvatures, leverages, neighbours)
 
 
 def _in_single(problem: FlatProblem, full: Certificate) -> _Shared:
@@ -114,11 +118,16 @@ class BlockEstimate(Stage):
 
 @jax.jit
 def _estimate(problem: FlatProblem, shared: _Shared) -> Ball:
-    origin, leverages = shared.origin, shared.blocks.leverages
+    origin = shared.origin
+    leverages, curvatures = map(origin.data.arranged, (shared.leverages, shared.curvatures))
     alphas = jax.vmap(origin.alpha, (None, 0))(problem, jnp.arange(problem.num_rows))
-    # The row's own curvature leaves with it. Without any, the leverage would be ‖x‖².
-    remains = jnp.maximum(1 - leverages * shared.curvatures, leverages / origin.norms**2)
-    return guessed_ball(origin.scores - jnp.nan_to_num(leverages / remains).T * alphas)
+    remains = _remains(leverages, curvatures, origin.norms[:, None] ** 2)
+    return guessed_ball(origin.scores - jnp.nan_to_num(leverages / remains) * alphas)
+
+
+def _remains(leverages: Array, curvatures: Array, squares: Array) -> Array:
+    """The share of a block's curvature along a row that stays without it: at least that of I."""
+    return jnp.maximum(1 - leverages * curvatures, leverages / squares)
 
 
 class LocalScreen(Stage):
@@ -143,7 +152,7 @@ class LocalScreen(Stage):
             pending = pending[np.diff(np.sort(estimates)[:, -2:])[:, 0] < _CLOSE * changes]
         lanes = _count_lanes(
             problem,
-            _CLASSES * (4 * problem.num_rows + math.prod(shared.blocks.inverses.shape[1:])),
+            _CLASSES * (4 * problem.num_rows + shared.blocks.inverses.size // problem.num_classes),
             1,
         )
         kernel = functools.partial(_screen_chunk, problem, shared, lanes)
@@ -161,52 +170,59 @@ def _screen_chunk(
 
 
 def _without_row(
-    blocks: ClassBlocks, x: Array, curvatures: Array
+    data: ByClass, blocks: ClassBlocks, x: Array, curvatures: Array
 ) -> tuple[Callable[[Array], Array], Array]:
     """The blocks' inverse less one row's term, by Sherman and Morrison; and each B_j⁻¹x."""
-    images = blocks.solve(jnp.broadcast_to(x, (len(curvatures), len(x))))
-    leverages = (images * x).sum(1)
-    remains = jnp.maximum(1 - curvatures * leverages, leverages / (x * x).sum())
-    gains = jnp.nan_to_num(curvatures / remains)[:, None]
+    copies = data.each_entry(x) * data.each_class(jnp.ones_like(curvatures))
+    images = blocks.solve(data, copies)
+    remains = _remains(data.over_entries(images, x), curvatures, matmul(x, x))
+    gains = jnp.nan_to_num(curvatures / remains)
 
     def solve(vectors: Array) -> Array:
-        return blocks.solve(vectors) + gains * images * (images * vectors).sum(1, keepdims=True)
+        extra = data.each_class(gains * data.inner(images, vectors))
+        return blocks.solve(data, vectors) + extra * images
 
     return solve, images
 
 
 def _solve_locally(problem: FlatProblem, shared: _Shared, row: Array) -> tuple[Array, Change]:
-    """The (c, d) change of the parameters, and its certificate."""
+    """The change of all parameters, and its certificate."""
     origin, num_rows, precision = shared.origin, problem.num_rows, shared.curvatures.dtype
-    alpha, x = origin.alpha(problem, row).astype(precision), _by_class.row_vector(origin.rows, row)
+    data, alpha = origin.data, origin.alpha(problem, row).astype(precision)
     pull = abs(alpha) + matmul(abs(alpha), shared.neighbours)
     classes = jax.lax.top_k(pull, min(_CLASSES, problem.num_classes))[1]
-    curvatures = shared.curvatures[classes]
-    precondition, images = _without_row(shared.blocks.take(classes), x, curvatures[:, row])
+    some, x = data.classes(classes), data.row(row)
+    curvatures, blocks = shared.curvatures[some], shared.blocks.take(data, classes)
+    precondition, images = _without_row(data, blocks, x, curvatures[data.entries(row)])
 
     # The rows that the first class's step moves, weighted by their curvature along all steps.
-    moved = _by_class.scores(origin.rows, images[:1])[0] ** 2
-    stakes = jnp.nan_to_num(matmul(alpha[classes] ** 2, curvatures) * (moved + moved.mean()))
-    count = np.clip(_CLASSES * num_rows // problem.num_classes, 0, num_rows // 8)
-    rows = jax.lax.top_k(stakes.at[row].set(jnp.inf), min(max(int(count), _LEAST_ROWS), num_rows))[
-        1
-    ]
-    part, shares = origin.rows.take(rows), origin.shares[classes][:, rows].astype(precision)
-    costs = problem.without(row).row_costs[rows].astype(precision)
+    moved = data.scores(images[data.classes(slice(1))]).ravel() ** 2
+    stakes = data.over_classes(curvatures, alpha[classes] ** 2) * (moved + moved.mean())
+    count = min(_CLASSES * num_rows // problem.num_classes, num_rows // 8)
+    count = min(max(count, _LEAST_ROWS), num_rows)
+    rows = jax.lax.top_k(jnp.nan_to_num(stakes).at[row].set(jnp.inf), count)[1]
+    part = data.of_rows(rows)
+    shares = data.arranged(origin.by_row[rows[:, None], classes]).astype(precision)
+    costs = data.each_entry(problem.without(row).row_costs[rows].astype(precision))
     scale = scale_of(problem).astype(precision)
-    first = origin.gradient[classes] + alpha[classes, None] * x
+    first = origin.gradient[some] + data.each_class(alpha[classes]) * data.each_entry(x)
 
     def step(_: Array, descent: Descent) -> Descent:
         move = descent.move(precondition)
         change = descent.point + move
-        shifts = tilt(shares, scale * _by_class.scores_of_taken(part, change))[0]
-        return descent.after(move, first + change + _by_class.combine(part, costs * shifts))
+        shifts = tilt(data, shares, scale * part.scores(change, gathered=True))[0]
+        return descent.after(move, first + change + part.combine(costs * shifts))
 
-    start = Descent.at(jnp.zeros_like(first), first, _LOCAL_STEPS)
+    start = Descent.at(jnp.zeros_like(first), first, _count_pairs(first, _LOCAL_STEPS))
     descent = jax.lax.fori_loop(0, _LOCAL_STEPS, step, start)
     change = descent.point + descent.move(precondition)
-    whole = jnp.zeros_like(origin.gradient).at[classes].set(change)
+    whole = jnp.zeros_like(origin.gradient).at[some].set(change)
     return whole, certify_change(problem, origin, row, change, classes, rows)
+
+
+def _count_pairs(vector: Array, wanted: int) -> int:
+    """A memory of long vectors costs more than the passes that it saves."""
+    return wanted if vector.size <= _LONGEST_REMEMBERED else 0
 
 
 class BlockRefit(Stage):
@@ -228,9 +244,9 @@ class BlockRefit(Stage):
 
 
 class _Lane(NamedTuple):
+    """`ball` is the certificate with the least hoped error so far."""
+
     descent: Descent
-    change: Array
-    """The Δ that has the least hoped error, and `ball` its certificate."""
     ball: Ball
     hoped_error: Array
     steps: Array
@@ -247,17 +263,14 @@ def _refit_chunk(
     chunk: Questions,
     count: Array,
 ) -> Ball:
-    origin = shared.origin
-    pairs = 6 if origin.gradient.size < 2**18 else 2
+    origin, data = shared.origin, shared.origin.data
 
     def refit(row: Array) -> Ball:
-        x = _by_class.row_vector(origin.rows, row)
-        solve = _without_row(shared.blocks, x, shared.curvatures[:, row])[0]
-
         def precondition(vectors: Array) -> Array:
             # Along the mean over the classes the Hessian is the identity.
-            solved = solve(vectors - vectors.mean(0))
-            return solved + (vectors - solved).mean(0)
+            mean = data.each_entry(data.over_classes(vectors)) / problem.num_classes
+            solved = shared.blocks.solve(data, vectors - mean)
+            return solved + mean - data.each_entry(data.over_classes(solved)) / problem.num_classes
 
         def unfinished(lane: _Lane) -> Array:
             # With room to spare, rounding is all that keeps the ball from meeting the need.
@@ -268,29 +281,26 @@ def _refit_chunk(
 
         def step(lane: _Lane) -> _Lane:
             move = lane.descent.move(precondition)
-            change = lane.descent.point + move
-            gradient, ball, hoped_error = certify_change(problem, origin, row, change)
-            # The local gradient left rows out, so it makes no pair with this one.
-            fresh = Descent.at(change, gradient, pairs)
-            restarts = (lane.steps == 0) & helped & jnp.isfinite(hoped_error)
-            descent = select(restarts, fresh, lane.descent.after(move, gradient))
-            tried = _Lane(descent, change, ball, hoped_error, lane.steps + 1)
-            better = hoped_error < lane.hoped_error
-            return select(better, tried, lane._replace(descent=descent, steps=tried.steps))
+            gradient, ball, hoped = certify_change(problem, origin, row, lane.descent.point + move)
+            fresh = (lane.steps == 0) & helped & jnp.isfinite(hoped)
+            ball, hoped = select(hoped < lane.hoped_error, (ball, hoped), lane[1:3])
+            return _Lane(lane.descent.after(move, gradient, fresh), ball, hoped, lane.steps + 1)
 
         def certify(ball: Ball) -> Ball:
-            certificate = problem.without(row).certify(full.params + lane.change.T, full.dual)
-            exact = certified_ball(problem, full, row, certificate)
+            params = full.params + data.arranged(lane.descent.point)
+            exact = certified_ball(
+                problem, full, row, problem.without(row).certify(params, full.dual)
+            )
             return select(exact.reading.score_error < ball.reading.score_error, exact, ball)
 
         change, (gradient, ball, hoped_error) = _solve_locally(problem, shared, row)
         # At a large C the local steps can overshoot, and then the full solution is nearer.
-        first = origin.gradient + origin.alpha(problem, row).astype(x.dtype)[:, None] * x
-        helped = (gradient**2).sum() < (first**2).sum()
-        point = select(helped, (change, gradient), (jnp.zeros_like(first), first))
-        start = _Lane(
-            Descent.at(point[0], point[1], pairs), change, ball, hoped_error, jnp.int32(0)
-        )
+        alpha, x = origin.alpha(problem, row).astype(change.dtype), data.row(row)
+        helped = hoped_error < norm(alpha) * norm(x) * problem.reach[row] / 2
+        first = origin.gradient + data.each_class(alpha) * data.each_entry(x)
+        change, gradient = jnp.where(helped, change, 0), jnp.where(helped, gradient, first)
+        descent = Descent.at(change, gradient, _count_pairs(change, _PAIRS))
+        start = _Lane(descent, ball, hoped_error, jnp.int32(0))
         lane = jax.lax.while_loop(unfinished, step, start)
         return when(~meets_need(problem, row, lane.ball.reading, score_tol), certify, lane.ball)
 

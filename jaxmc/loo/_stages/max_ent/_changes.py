@@ -2,20 +2,18 @@
 
 The products act on Δ and on changes of the probabilities, so their rounding shrinks with those, and
 float32 can do them. Δ may be confined to a few classes, and the dual's change to a few rows.
-docs/certificates.md has the proof, in the letters used here. Classes are on the first axis.
+docs/certificates.md has the proof, in the letters used here.
 """
 
 from typing import Any, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxmc._numerics.indices import same_index
-from jaxmc._numerics.rounding import gamma, matmul, norm, underflow
-from jaxmc.features import _by_class
-from jaxmc.features._by_class import Rows
+from jaxmc._numerics.rounding import gamma, norm, underflow
+from jaxmc.features._by_class import ByClass, Rows, rounded
 from jaxmc.loo._ball import Ball
 from jaxmc.losses._base import is_label
 from jaxmc.problems import Certificate, FlatProblem, Reading
@@ -26,10 +24,10 @@ _MAX_TILT = 30.0
 
 
 class Origin(NamedTuple):
-    """The full solution, as every change needs it. `rows` and `gradient` are in the products'
-    precision, and the rest in the problem's."""
+    """The full solution, as every change needs it. `data` and `gradient` are in the products'
+    precision, and the rest in the problem's. `gradient` and `shares` have the layout of `data`."""
 
-    rows: Rows
+    data: ByClass
     gradient: Array
     """g, of F at W."""
     gradient_error: Array
@@ -42,7 +40,7 @@ class Origin(NamedTuple):
     score_error: Array
     """For each row, of any difference."""
     shares: Array
-    """(c, n): the probabilities p."""
+    """The probabilities p."""
     by_row: Array
     """The same as (n, c)."""
     share_error: Array
@@ -67,16 +65,17 @@ class Origin(NamedTuple):
         share_error += (1 + share_error) * gamma(3 * problem.num_classes + 48, problem.dtype)
         norms = problem.widen(problem.features.norms) + _floor(precision)
         doubts = abs(shares - labels) + share_error
-        gradient = exact.residual.T.astype(precision)
+        data = ByClass(rounded(problem.features, precision))
+        gradient = data.arranged(exact.residual).astype(precision)
         return cls(
-            rows=_by_class.rounded(problem.features, precision),
+            data=data,
             gradient=gradient,
             gradient_error=exact.residual_error + gamma(6, precision) * exact.residual_norm,
-            gradient_lengths=_lengths(gradient, problem.dtype),
+            gradient_lengths=_lengths(data, gradient, problem.dtype),
             distance=full.params_radius(),
             scores=scores.value,
             score_error=2 * scores.error + gamma(8, problem.dtype) * scores.size,
-            shares=shares.T,
+            shares=data.arranged(shares),
             by_row=shares,
             share_error=jnp.where(exact.convex, share_error, jnp.inf),
             norms=norms,
@@ -93,7 +92,7 @@ class Change(NamedTuple):
     """What one pass finds."""
 
     gradient: Array
-    """(c, d), of F without the row at W + Δ. In the other classes only the chosen rows count."""
+    """Of F without the row at W + Δ. In the other classes only the chosen rows count."""
     ball: Ball
     hoped_error: Array
     """The ball's `score_error` without any allowance for rounding."""
@@ -109,21 +108,18 @@ def _floor(precision: DTypeLike) -> float:
     return (underflow(16, precision) / float(jnp.finfo(precision).eps)) ** 0.5
 
 
-def _over_classes(values: Array) -> Array:
-    """The sum. On a CPU a product is several times faster than XLA's own reduction."""
-    return matmul(jax.lax.optimization_barrier(jnp.ones(len(values), values.dtype)), values)
+def _lengths(data: ByClass, vectors: Array, dtype: DTypeLike) -> Array:
+    """A bound on the norm of each class's vector."""
+    rounding = gamma(data.rows.width / 2 + 4, vectors.dtype)
+    return (1 + rounding) * norm(vectors, 1 - data.axis).astype(dtype)
 
 
-def _lengths(vectors: Array, dtype: DTypeLike) -> Array:
-    """A bound on the norm of each class's vector. A sparse product comes transposed."""
-    return (1 + gamma(vectors.shape[1] / 2 + 4, vectors.dtype)) * norm(vectors.T, 0).astype(dtype)
-
-
-def tilt(shares: Array, logits: Array) -> tuple[Array, Array]:
+def tilt(data: ByClass, shares: Array, logits: Array) -> tuple[Array, Array]:
     """The changes of some classes' probabilities when their logits rise by that much, and Z."""
     rises = shares * (jnp.exp(logits) - 1)
-    growths = _over_classes(rises)
-    return (rises - shares * growths) * (1 / (1 + growths)), 1 + growths
+    growths = data.over_classes(rises)
+    shifts = (rises - shares * data.each_entry(growths)) * data.each_entry(1 / (1 + growths))
+    return shifts, 1 + growths
 
 
 def certify_change(
@@ -134,21 +130,21 @@ def certify_change(
     classes: Array | None = None,
     rows: Array | None = None,
 ) -> Change:
-    """For a (classes, d) Δ in the products' precision, with a new dual on `rows`. Give both sets,
+    """For a Δ in the products' precision on `classes`, with a new dual on `rows`. Give both sets,
     without repeats and with `row` among the rows, or neither for all."""
     dtype, precision, scale = problem.dtype, change.dtype, scale_of(problem)
     costs, norms, floor = problem.without(row).row_costs, origin.norms, _floor(precision)
-    some: Any = slice(None) if classes is None else classes
-    shares = origin.shares[some]
-    products = _by_class.scores(origin.rows, change)
+    data, picked = origin.data, slice(None) if classes is None else classes
+    some, width = data.classes(picked), data.rows.width
+    shares, products = origin.shares[some], data.scores(change)
     logits = scale * products.astype(dtype)
-    shifts, totals = tilt(shares, logits)
-    coefficients = (costs * shifts).astype(precision)
+    shifts, totals = tilt(data, shares, logits)
+    coefficients = (data.each_entry(costs) * shifts).astype(precision)
 
     def flows(coefficients: Array, norms: Array) -> Array:
         """For each class, a bound on Σ_i ‖x_i‖·|coefficient_i|, with the floor under both."""
-        sums = matmul(abs(coefficients), norms.astype(precision)).astype(dtype)
-        flushed = floor * norms.sum() * origin.rows.width**0.5
+        sums = data.over_entries(abs(coefficients), norms.astype(precision)).astype(dtype)
+        flushed = floor * norms.sum() * width**0.5
         return (1 + gamma(2 * len(norms) + 8, precision)) * (sums + 2 * flushed)
 
     # ε_1 bounds the ℓ1 error of any row's shifts.
@@ -157,58 +153,52 @@ def certify_change(
     sound = (totals.min() > 0) & (shift_error < 1e-3) & (scale * abs(products).max() <= _MAX_TILT)
 
     # The logit of class j in row i is off by at most slips_j·‖x_i‖.
-    unit = gamma(origin.rows.entries().max() + 4, precision).astype(dtype)
-    lengths = _lengths(change, dtype) + floor
+    unit = gamma(data.rows.entries().max() + 4, precision).astype(dtype)
+    lengths = _lengths(data, change, dtype) + floor
     slips = scale * unit * lengths
     carried = flows(coefficients, norms)
-    doubts = origin.doubts[some] + norms.max() * (carried + unsure)
+    doubts = origin.doubts[picked] + norms.max() * (carried + unsure)
     allowance = jnp.exp(2 * slips.max() * norms.max()) * (slips**2 * doubts).sum()
 
-    alpha, x = origin.alpha(problem, row), _by_class.row_vector(origin.rows, row)
-    part, kept = origin.rows, jnp.zeros((), dtype)
+    alpha, part, kept = origin.alpha(problem, row), data, jnp.zeros((), dtype)
     if rows is not None:
         stays = jnp.ones(problem.num_rows, dtype).at[rows].set(0)
-        divergences = jnp.log(totals) - _over_classes(shares * logits)
+        divergences = jnp.log(totals) - data.over_classes(shares * logits)
         kept = (stays * costs * jnp.maximum(divergences, 0)).sum()
         allowance += (slips * (flows(coefficients, stays * norms) + unsure)).sum()
         allowance += 20 * shift_error * costs.sum()
-        left_out = stays.astype(precision) * coefficients
-        others = origin.by_row[rows].T * (costs * (1 / totals - 1))[rows]
-        others = jnp.where(same_index(row, rows), alpha[:, None], others)
-        coefficients = others.astype(precision).at[some].set(coefficients[:, rows])
-        part, carried = part.take(rows), flows(coefficients, norms[rows])
+        left_out = data.each_entry(stays.astype(precision)) * coefficients
+        others = origin.by_row[rows] * (costs * (1 / totals - 1))[rows, None]
+        others = data.arranged(jnp.where(same_index(row, rows)[:, None], alpha, others))
+        coefficients = others.astype(precision).at[some].set(coefficients[data.entries(rows)])
+        part, carried = data.of_rows(rows), flows(coefficients, norms[rows])
 
     # In the other classes there is no Δ, and g counts as an error, so the product is all there is.
-    product = _by_class.combine(part, coefficients)
-    gradient = (
-        product.T[:, some].T
-        + alpha[some, None].astype(precision) * x
-        + origin.gradient[some]
-        + change
-    )
+    product, own = part.combine(coefficients), data.of_rows(row[None])
+    leaving = data.each_class(alpha[picked].astype(precision)) * data.each_entry(data.row(row))
+    gradient = product[some] + leaving + origin.gradient[some] + change
     move = change - gradient / 2
-    sizes = jnp.zeros(len(product), dtype) if rows is None else _lengths(product, dtype)
-    size = norm(sizes.at[some].set(_lengths(gradient, dtype)))
-    distance = norm((sizes / 2).at[some].set(_lengths(move, dtype)))
+    sizes = jnp.zeros_like(alpha) if rows is None else _lengths(data, product, dtype)
+    size = norm(sizes.at[picked].set(_lengths(data, gradient, dtype)))
+    distance = norm((sizes / 2).at[picked].set(_lengths(data, move, dtype)))
 
-    error = gamma(coefficients.shape[1] + 8, precision) * norm(carried) + unsure
+    error = gamma(len(part.rows.norms) + 8, precision) * norm(carried) + unsure
     error += gamma(8, precision) * (norms[row] * (norm(alpha) + floor) + norm(lengths))
     error += 2 * origin.share_error * problem.row_costs[row] * norms[row] + origin.gradient_error
-    error += norm(origin.gradient_lengths.at[some].set(0))
+    error += norm(origin.gradient_lengths.at[picked].set(0))
     error += 8 * underflow(product.size, precision) ** 0.5
     radius = jnp.sqrt((kept + allowance) / scale + (size + error) ** 2 / 4) + error / 2
     radius += gamma(2, precision) * distance
     widen = 1 + gamma(problem.num_rows + product.size + 64, dtype)
     radius = jnp.where(sound, widen * radius, jnp.inf)
 
-    own = origin.rows.take(row[None])
-    moved = _by_class.scores(own, move)[:, 0]
+    moved = own.scores(move).ravel()
     if rows is not None:
-        moved = (_by_class.scores(own, product)[:, 0] / -2).at[some].set(moved)
-        gradient = product.at[some].set(gradient + _by_class.combine(origin.rows, left_out))
+        moved = (own.scores(product).ravel() / -2).at[picked].set(moved)
+        gradient = product.at[some].set(gradient + data.combine(left_out))
     rounding = 4 * unit * norms[row] * (distance + floor) + origin.score_error[row]
     score_error = problem.widen(radius * problem.reach[row] + rounding)
-    overstated = (widen - 1 + gamma(product.shape[1] + 16, precision)) * distance
+    overstated = (widen - 1 + gamma(width + 16, precision)) * distance
     overstated += 2 * underflow(product.size, precision) ** 0.5
     ball = Ball(
         Reading(origin.scores[row] + moved, score_error, {}),
