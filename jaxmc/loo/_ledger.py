@@ -25,6 +25,8 @@ STAGE_NAMES = (
     "block_estimate",
     "local_screen",
     "block_refit",
+    "class_estimate",
+    "class_blocks",
 )
 _NOT_DETAILS = {"rows", "device", "converged", "refitted", "stage", "estimate"}
 _NOT_DETAILS |= {"cut_short", "stage_seconds", *Ball._fields, *Reading._fields}

@@ -6,6 +6,7 @@ from jaxmc.loo._stages._newton_screen import NewtonScreen
 from jaxmc.loo._stages._quasi_newton import QuasiNewton
 from jaxmc.loo._stages._solver_refit import SolverRefit
 from jaxmc.loo._stages._zero_dual import ZeroDual
+from jaxmc.loo._stages.hinge._class_blocks import ClassBlocks, ClassEstimate
 from jaxmc.loo._stages.hinge._dual_screen import DualScreen
 from jaxmc.loo._stages.hinge._pivoting import Pivoting
 from jaxmc.loo._stages.hinge._shared_ascent import SharedAscent
@@ -19,10 +20,12 @@ STAGES: tuple[Stage, ...] = (
     DualScreen(),
     BlockEstimate(),
     LocalScreen(),
+    ClassEstimate(),
     QuasiNewton(),
     BlockRefit(),
     ListNewtonRefit(),
     Pivoting(),
+    ClassBlocks(),
     SharedAscent(),
     SolverRefit(),
 )

@@ -22,6 +22,7 @@ from jaxmc.loo._lanes import count_threads, on_cpu
 from jaxmc.loo._questions import Questions
 from jaxmc.loo._refit import final_ball
 from jaxmc.loo._stages._base import Pass, Run, Stage
+from jaxmc.loo._stages.hinge._class_blocks import blocks_fit
 from jaxmc.loo._stages.hinge._pivoting import can_pivot
 from jaxmc.losses import MaxHinge, SumHinge
 from jaxmc.losses._base import is_label
@@ -43,8 +44,8 @@ class SharedAscent(Stage):
     name = "shared_ascent"
 
     def applies(self, run: Run) -> bool:
-        """Where pivoting does not, there are enough open rows, and the lanes fit in memory."""
-        if not run.is_plain(SumHinge, MaxHinge) or can_pivot(run):
+        """Where neither pivoting nor the class blocks fit, for enough open rows, if lanes fit."""
+        if not run.is_plain(SumHinge, MaxHinge) or can_pivot(run) or blocks_fit(run):
             return False
         serial = isinstance(run.problem.features, Sparse) and on_cpu(run.problem)
         return serial and run.ledger.is_open.sum() >= _LANES and _count_threads(run) > 0

@@ -1,0 +1,180 @@
+"""The certificate of a refit that is a change of some entries, for many removed rows at once.
+
+It computes only the scores that could matter. docs/certificates.md has the proof.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmc.loo._stages.hinge._entries import Entries, Origin
+from jaxmc.loo._stages.hinge._host_rows import TINY, column_dots, roundings
+
+# An entry joins the moving ones once it has lost all but this share of its slack.
+_NEAR = 0.25
+_FEW = 8
+
+
+class Bounds(NamedTuple):
+    """For each lane, of the parameters W + Δ."""
+
+    radius: np.ndarray
+    """A bound on their distance from the exact solution without the lane's row."""
+    distance: np.ndarray
+    """‖Δ‖."""
+    distance_error: np.ndarray
+
+
+class Survey:
+    """The rows' terms of the gap at W + Δ.
+
+    Attributes:
+        gains: those of the entries, for `split`.
+        entrants: a (c, n) mask of other entries that should move too.
+        errors: (n, lanes) bounds on the error of a violation, or of a difference of scores.
+    """
+
+    def __init__(
+        self, origin: Origin, entries: Entries, removed: np.ndarray, changes: np.ndarray
+    ) -> None:
+        self._origin, self._entries, self._removed = origin, entries, removed
+        self._changes = changes
+        self._spans = [origin.rows.span(rows, changes[place]) for _, rows, place in entries]
+        squares = [span.squares for span in self._spans]
+        self._short, self._lengths, sizes = _lengths(origin, entries, changes, squares)
+        norms, size = origin.rows.norms[:, None], sizes.max(0)
+        flushed = _flushed(origin) * (1 + size + abs(changes).sum(0))
+        self.errors = norms * (3 * origin.rows.error * size + flushed) + flushed
+        self.errors += origin.errors[:, None]
+
+        # The spans are of the changes, so scores fall by them.
+        self._label_falls = np.empty_like(self.errors)
+        for span, members in zip(self._spans, origin.is_label, strict=True):
+            rows = np.flatnonzero(members)
+            self._label_falls[rows] = span.scores(rows, None)
+
+        self.gains, self.entrants = np.zeros_like(changes), np.zeros_like(entries.members)
+        self._losses = np.zeros_like(self.errors)
+        self._lowest = np.zeros_like(changes)
+        self._held_pairing = np.zeros(len(removed))
+        for column, moving, place in entries:
+            self._add_class(column, moving, place)
+        # A further entry adds to its row's loss only what its violation has above this.
+        self._levels = self._losses if origin.capped else np.zeros_like(self._losses)
+        self.gains -= self._levels[entries.rows]
+
+    def gains_at(self, column: int, rows: np.ndarray) -> np.ndarray:
+        """`gains` for other entries of one class."""
+        at_label = self._origin.is_label[column, rows, None]
+        return np.where(at_label, 0, self._violations(column, rows)) - self._levels[rows]
+
+    def bounds(self, dual_changes: np.ndarray) -> Bounds:
+        """With the feasible dual nearest to these changes. This completes `entrants`."""
+        origin, own = self._origin, (self._removed, np.arange(len(self._removed)))
+        masses, moves, slip = _feasible(origin, self._entries, self._removed, dual_changes)
+        mismatch = np.subtract(self._changes, moves, out=moves)
+        squares = [self._spans[j].other_squares(mismatch[place]) for j, _, place in self._entries]
+        apart = _lengths(origin, self._entries, mismatch, squares)[1]
+        half = (origin.residual + np.linalg.norm(apart, axis=0) + slip) / 2
+
+        losses = self._losses.copy()
+        losses[own] = 0
+        loss = origin.high_costs @ losses + self._look_outside(own)
+        pairing = self._held_pairing.copy()
+        for _, _, place in self._entries:
+            pairing += column_dots(masses[place], self._lowest[place])
+        unit = roundings(origin.shifts.shape[1] + 4 * len(origin.shifts) + 16)
+        gap = loss - pairing + unit * (3 * loss + abs(pairing)) + _flushed(origin)
+        radius = (1 + unit) * (np.sqrt(gap + half**2) + half)
+        short, long = (np.linalg.norm(a, axis=0) for a in (self._short, self._lengths))
+        error = (1 + unit) * (radius + origin.radius + (long - short) + 2 * unit * long)
+        return Bounds(radius, long, error)
+
+    def _violations(self, column: int, rows: np.ndarray) -> np.ndarray:
+        violations = self._label_falls[rows] - self._spans[column].scores(rows, None)
+        violations += self._origin.violations[column, rows, None]
+        return violations
+
+    def _add_class(self, column: int, moving: np.ndarray, place: slice) -> None:
+        """Takes in the rivals that move, and then those that stay but hold mass."""
+        origin = self._origin
+        rivals = np.flatnonzero(origin.labels[moving] != column)
+        held = np.flatnonzero((origin.shifts[column] > 0) & ~self._entries.members[column])
+        rows, count = np.concatenate([moving[rivals], held]), len(rivals)
+        violations, errors = self._violations(column, rows), self.errors[rows]
+        self.gains[place][rivals] = violations[:count]
+        least = violations[count:].min(1)
+        self.entrants[column, held] = least <= _NEAR * origin.violations[column, held]
+
+        combine = np.maximum if origin.capped else np.add
+        self._losses[rows] = combine(self._losses[rows], np.maximum(violations + errors, 0))
+        violations -= errors
+        self._lowest[place][rivals] = violations[:count]
+        masses = origin.shifts[column, held, None] * (held[:, None] != self._removed)
+        self._held_pairing += column_dots(masses, violations[count:])
+
+    def _look_outside(self, own: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        """What all other entries add to each lane's loss."""
+        origin, norms = self._origin, self._origin.rows.norms
+        ceilings = self._levels - self._label_falls - self.errors
+        ceilings[own] = np.inf
+        known = self._entries.members | (origin.shifts > 0)
+        rooms = np.where(known, np.inf, ceilings.min(1) - origin.violations)
+        levels = np.maximum(origin.violations.max(0), 0) * origin.capped
+        added = np.zeros(len(self._removed))
+        for column, (span, lengths) in enumerate(zip(self._spans, self._lengths, strict=True)):
+            # Most lanes move a class little, so rows with more room need only the first few.
+            order, done = np.argsort(-lengths), np.zeros(len(norms), bool)
+            for first, last in ((_FEW, None), (0, _FEW)):
+                if first >= len(order):
+                    continue
+                near = rooms[column] < norms * lengths[order[first]]
+                rows, lanes, done = np.flatnonzero(near & ~done), order[:last], near
+                if not len(rows):
+                    continue
+                violations = origin.violations[column, rows]
+                limits = span.scores(rows, lanes) + ceilings[rows].take(lanes, 1)
+                close = ~(limits.min(1) - violations > _NEAR * abs(levels[rows] - violations))
+                excess = np.maximum(violations[close, None] - limits[close], 0)
+                added[lanes] += origin.high_costs[rows[close]] @ excess
+                self.entrants[column, rows[close]] = True
+        return added
+
+
+def _flushed(origin: Origin) -> float:
+    """More than all the terms of any sum here could lose to underflow."""
+    return TINY * (origin.shifts.size + origin.rows.error / roundings(1)) ** 2
+
+
+def _feasible(
+    origin: Origin,
+    entries: Entries,
+    removed: np.ndarray,
+    dual_changes: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Exactly feasible masses; the changes of the shifts that lead to them; and a bound on what
+    the rounding of those changes does to V."""
+    labels = np.flatnonzero(entries.pick(origin.is_label))
+    shifts = entries.pick(origin.shifts)
+    masses = np.clip(shifts + dual_changes, 0, origin.low_costs[entries.rows, None])
+    masses[labels] = masses[entries.rows[:, None] == removed] = 0
+    if origin.capped:
+        budgets = origin.low_costs[entries.owners, None]
+        masses *= origin.shrinkage(entries.row_sums(masses), budgets)[entries.slots]
+    moves = masses - shifts
+    moves[labels] = 0
+    slip = 2 * roundings(len(origin.shifts) + 4) * (origin.rows.norms[entries.rows] @ abs(moves))
+    moves[labels] = -entries.row_sums(moves)[entries.slots[labels]]
+    return masses, moves, slip
+
+
+def _lengths(
+    origin: Origin, entries: Entries, coefficients: np.ndarray, squares: list[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """As (c, lanes): bounds from below and above on the length of each class's span; its size."""
+    rows, sizes, totals = origin.rows, np.empty(np.shape(squares)), np.zeros(len(squares[0]))
+    for column, members, place in entries:
+        magnitudes = abs(coefficients[place])
+        sizes[column], totals = rows.norms[members] @ magnitudes, totals + magnitudes.sum(0)
+    error = 4 * rows.error * sizes**2 + _flushed(origin) * (1 + totals) ** 2
+    return np.sqrt(np.maximum(squares - error, 0)), np.sqrt(squares + error), sizes

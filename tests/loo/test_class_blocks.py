@@ -1,0 +1,92 @@
+"""The hinges' stages that work a class at a time, with no other refit behind them."""
+
+import numpy as np
+import pytest
+from reference import RBF, assert_true, brute_force, make_case, make_sparse_case, spread
+
+import jaxmc
+from jaxmc.loo._driver import polish
+from jaxmc.loo._stages.hinge import _class_blocks, _pivoting
+from jaxmc.loo._stages.hinge._entries import Entries, Origin
+from jaxmc.loo._stages.hinge._survey import Survey, _feasible
+
+pytestmark = pytest.mark.parametrize("loss", ["sum_hinge", "max_hinge"])
+
+
+@pytest.fixture(autouse=True)
+def alone(monkeypatch, skip_stages):
+    """Only the free entries move at first, so that the others have to be found."""
+    monkeypatch.setattr(_pivoting, "MAX_SIZE", -1)
+    monkeypatch.setattr(_class_blocks, "_ENTRIES_PER_FREE_PAIR", 1)
+    monkeypatch.setattr(_class_blocks, "_FURTHER_ENTRIES", 0)
+    skip_stages("refit")
+
+
+def case_of(storage, loss, C):
+    """With masks, costs, weights and duplicate rows, not all of one class."""
+    if storage == "sparse":
+        return make_sparse_case(loss, C)
+    case = make_case(loss, C, **({"kernel": RBF} if storage == "kernel" else {}))
+    return case.but(x=case.x[np.r_[:25, :5]])
+
+
+@pytest.mark.parametrize("storage", ["dense", "sparse", "kernel"])
+@pytest.mark.parametrize("C", [0.05, 1.0, 10.0])
+def test_scores_are_certified(loss, storage, C):
+    case = case_of(storage, loss, C)
+    loo = jaxmc.leave_one_out(case.problem())
+    assert_true(case, loo, brute_force(case))
+    assert np.sum(loo.stage == "class_blocks") > 10
+    assert np.mean(loo.score_error <= 1e-2) >= 0.9
+
+
+@pytest.mark.parametrize(("C", "dtype"), [(1.0, np.float32), (100.0, np.float32), (1e4, float)])
+@pytest.mark.parametrize("storage", ["dense", "sparse"])
+def test_bounds_hold_in_float32_and_at_large_C(loss, storage, C, dtype):
+    case = case_of(storage, loss, C)
+    loo = jaxmc.leave_one_out(case.problem(dtype), need="predictions")
+    assert_true(case, loo, brute_force(case))
+    assert np.any(loo.stage == "class_blocks")
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_bounds_hold_after_a_rough_fit_and_few_steps(loss, steps):
+    case = case_of("dense", loss, 1.0)
+    assert_true(case, jaxmc.leave_one_out(case.problem(), max_steps=steps), brute_force(case))
+
+
+@pytest.mark.parametrize("scale", [1e-3, 0.1, 3])
+def test_a_survey_gives_the_whole_gap_of_any_change(loss, scale):
+    """It may count two new violations of one row where the max hinge takes the larger."""
+    case, rng = case_of("dense", loss, 1.0), np.random.default_rng(0)
+    problem, removed = case.problem(), np.arange(30)
+    full = polish(problem, None, None, None, None)[1]
+    origin = Origin(problem, full)
+    entries = Entries.of(origin.completed(origin.shifts > 0))
+    changes, duals = scale * rng.normal(size=(2, len(entries.rows), 30)) * rng.random(30) ** 4
+    radii = Survey(origin, entries, removed, changes).bounds(duals).radius
+    masses, exact = _feasible(origin, entries, removed, duals)[0], []
+    for k in removed:
+        moves, mass = np.zeros((2, 30, 4))
+        moves[entries.rows, entries.classes] = changes[:, k]
+        mass[entries.rows, entries.classes] = masses[:, k]
+        params = np.asarray(full.params) - case.x.T @ moves
+        costs = case.C * case.weights
+        dual = mass / np.where(costs > 0, costs, 1)[:, None]
+        rest = case.without(k)
+        apart = np.linalg.norm(params - np.asarray(rest.dual_params(dual), float))
+        gap = float(rest.gap(params, dual)) / case.lam
+        exact.append(np.sqrt(gap - apart**2 / 4) + apart / 2)
+    assert np.all(radii >= exact)
+    assert np.all(radii <= 1e-3 + np.array(exact) * (1.5 if loss == "max_hinge" else 1))
+
+
+@pytest.mark.parametrize("storage", ["dense", "sparse", "kernel"])
+def test_estimates_are_far_better_than_the_full_fit(loss, storage, monkeypatch):
+    monkeypatch.setattr(_class_blocks, "_FURTHER_ENTRIES", 256)
+    case = case_of(storage, loss, 1.0)
+    full, _, exact = brute_force(case)
+    loo = jaxmc.leave_one_out(case.problem(), need="estimates")
+    assert not loo.refitted.any()
+    assert np.all(spread(loo.scores - exact) <= loo.score_error + 1e-6)
+    assert spread(loo.scores - exact).mean() < 0.1 * spread(case.phi @ full - exact).mean()
