@@ -27,6 +27,7 @@ STAGE_NAMES = (
     "block_refit",
     "class_estimate",
     "class_blocks",
+    "pair_refit",
 )
 _NOT_DETAILS = {"rows", "device", "converged", "refitted", "stage", "estimate"}
 _NOT_DETAILS |= {"cut_short", "stage_seconds", *Ball._fields, *Reading._fields}

@@ -9,7 +9,7 @@ from reference import ACCURACY, assert_true, brute_force, make_case, spread
 
 import jaxmc
 from jaxmc.hessians import _class_blocks
-from jaxmc.loo._stages.max_ent import _block_newton
+from jaxmc.loo._stages.max_ent import _block_newton, _pair_refit, _shared
 from jaxmc.loo._stages.max_ent._changes import Origin, certify_change
 
 each_storage = pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
@@ -28,7 +28,7 @@ def solved(sparse, C, loss="large_margin"):
 @pytest.fixture(autouse=True)
 def as_if_large(monkeypatch, skip_stages):
     skip_stages("refit", "newton_screen", "quasi_newton")
-    monkeypatch.setattr(_block_newton, "_takes", lambda run: True)
+    monkeypatch.setattr(_shared, "takes", lambda run: True)
     monkeypatch.setattr(_block_newton, "_CLASSES", 3)
     monkeypatch.setattr(_block_newton, "_LEAST_ROWS", 30)
     monkeypatch.setattr(_class_blocks, "_LEAST_ROWS", 30)
@@ -111,3 +111,16 @@ def test_estimates_find_most_of_the_change(sparse):
     assert_true(case, loo, truth)
     assert not loo.refitted.any()
     assert spread(loo.scores - truth[2]).sum() < 0.25 * spread(case.x @ truth[0] - truth[2]).sum()
+
+
+@pytest.mark.parametrize("need", ["predictions", "scores"])
+def test_the_model_of_pairs_settles_rows_by_itself(need, monkeypatch, skip_stages):
+    skip_stages("local_screen", "block_refit")
+    monkeypatch.setattr(_pair_refit, "_LEAST_CLASSES", 2)
+    monkeypatch.setattr(_pair_refit, "_PAIRS_PER_ROW", 4)
+    for C in (1.0, 1000.0):
+        case, truth = solved(False, C)
+        loo = jaxmc.leave_one_out(case.problem(), need=need)
+        assert_true(case, loo, truth)
+        assert "pair_refit" in loo.stage
+        assert loo.converged.all() or C == 1000

@@ -11,6 +11,7 @@ from jaxmc.loo._stages.hinge._dual_screen import DualScreen
 from jaxmc.loo._stages.hinge._pivoting import Pivoting
 from jaxmc.loo._stages.hinge._shared_ascent import SharedAscent
 from jaxmc.loo._stages.max_ent._block_newton import BlockEstimate, BlockRefit, LocalScreen
+from jaxmc.loo._stages.max_ent._pair_refit import PairRefit
 
 # From the cheapest. The first and the last take any question about any problem.
 STAGES: tuple[Stage, ...] = (
@@ -22,6 +23,7 @@ STAGES: tuple[Stage, ...] = (
     LocalScreen(),
     ClassEstimate(),
     QuasiNewton(),
+    PairRefit(),
     BlockRefit(),
     ListNewtonRefit(),
     Pivoting(),

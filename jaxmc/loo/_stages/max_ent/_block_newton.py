@@ -13,21 +13,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
 from jaxmc._numerics.rounding import is_double, matmul, norm
-from jaxmc._numerics.serial import when
-from jaxmc.features._by_class import ByClass, Rows
+from jaxmc.features._by_class import ByClass
 from jaxmc.features._dense import Dense
-from jaxmc.hessians import _dense
 from jaxmc.hessians._class_blocks import ClassBlocks
 from jaxmc.hessians._lbfgs import Descent
-from jaxmc.loo._ball import Ball, certified_ball, guessed_ball, meets_need
+from jaxmc.loo._ball import Ball, guessed_ball
 from jaxmc.loo._lanes import CHUNK, count_lanes, count_threads, in_lanes, on_cpu
 from jaxmc.loo._questions import Questions
 from jaxmc.loo._stages._base import Pass, Run, Stage
-from jaxmc.loo._stages.max_ent._changes import Change, Origin, certify_change, scale_of, tilt
-from jaxmc.losses import MaxEnt
+from jaxmc.loo._stages.max_ent import _shared
+from jaxmc.loo._stages.max_ent._changes import Change, certify_change, scale_of, tilt
+from jaxmc.loo._stages.max_ent._shared import Shared, last_word, seems_done
 from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.solvers._base import select
 
@@ -37,56 +35,8 @@ _LOCAL_STEPS = 2
 _MAX_STEPS = 60
 _PAIRS = 6
 _LONGEST_REMEMBERED = 2**17
-# Below this tolerance on scores, float32 products would stall short of it.
-_LEAST_SINGLE_TOL = 5e-4
 # An estimate is a close call if its lead is below this share of what the removal changed.
 _CLOSE = 0.25
-
-
-class _Shared(NamedTuple):
-    origin: Origin
-    blocks: ClassBlocks
-    curvatures: Array
-    """τ·w_i·p_ij(1 - p_ij)."""
-    leverages: Array
-    neighbours: Array
-    """(c, c): the share of each class's probability that it holds beside each other."""
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _set_up(problem: FlatProblem, full: Certificate, precision: DTypeLike) -> _Shared:
-    origin = Origin.of(problem, full, precision)
-    data, shares = origin.data, origin.by_row
-    weighted = problem.row_costs[:, None] * shares
-    curvatures = data.arranged(scale_of(problem) * weighted * (1 - shares)).astype(precision)
-    blocks, leverages = ClassBlocks.of(data, curvatures)
-    weighted = jax.lax.optimization_barrier(weighted.T.astype(precision))
-    together = matmul(weighted, shares.astype(precision))
-    neighbours = together / (together.sum(1, keepdims=True) + jnp.finfo(precision).tiny)
-    return _Shared(origin, blocks, curvatures, leverages, neighbours)
-
-
-def _in_single(problem: FlatProblem, full: Certificate) -> _Shared:
-    return _set_up(problem, full, np.float32)
-
-
-def _in_own_precision(problem: FlatProblem, full: Certificate) -> _Shared:
-    return _set_up(problem, full, problem.dtype)
-
-
-def _shared(run: Run) -> _Shared:
-    tight = run.options.score_tol < _LEAST_SINGLE_TOL
-    return run.shared(_in_own_precision if tight else _in_single)
-
-
-def _takes(run: Run) -> bool:
-    """A Hessian that can be stored gives better steps, and needs fewer passes."""
-    problem = run.problem
-    return (
-        run.is_plain(MaxEnt)
-        and isinstance(problem.features, Rows)
-        and not _dense.can_store(problem)
-    )
 
 
 def _count_lanes(problem: FlatProblem, entries: int, on_a_cpu: int) -> int:
@@ -105,10 +55,13 @@ class BlockEstimate(Stage):
     guesses = True
 
     def applies(self, run: Run) -> bool:
-        return run.options.estimates and _takes(run)
+        return run.options.estimates and _shared.takes(run)
 
     def passes(self, run: Run) -> Iterator[Pass]:
-        balls, pending = jax.device_get(_estimate(run.problem, _shared(run))), run.ledger.pending()
+        balls, pending = (
+            jax.device_get(_estimate(run.problem, _shared.of(run))),
+            run.ledger.pending(),
+        )
 
         def of_rows(chunk: Questions, _: int) -> Ball:
             return jax.tree.map(lambda field: field[chunk.scored], balls)
@@ -117,7 +70,7 @@ class BlockEstimate(Stage):
 
 
 @jax.jit
-def _estimate(problem: FlatProblem, shared: _Shared) -> Ball:
+def _estimate(problem: FlatProblem, shared: Shared) -> Ball:
     origin = shared.origin
     leverages, curvatures = map(origin.data.arranged, (shared.leverages, shared.curvatures))
     alphas = jax.vmap(origin.alpha, (None, 0))(problem, jnp.arange(problem.num_rows))
@@ -140,10 +93,10 @@ class LocalScreen(Stage):
     def applies(self, run: Run) -> bool:
         """Its balls are too wide for most scores, and for predictions in float32."""
         proves = np.isinf(run.options.score_tol) and is_double(run.problem.dtype)
-        return (proves or run.options.estimates) and _takes(run)
+        return (proves or run.options.estimates) and _shared.takes(run)
 
     def passes(self, run: Run) -> Iterator[Pass]:
-        problem, pending, shared = run.problem, run.ledger.pending(), _shared(run)
+        problem, pending, shared = run.problem, run.ledger.pending(), _shared.of(run)
         if run.options.estimates:
             rows, estimates = run.questions.scored[pending], run.ledger.estimates(pending)
             changes = np.ptp(estimates - np.asarray(shared.origin.scores)[rows], axis=1)
@@ -161,7 +114,7 @@ class LocalScreen(Stage):
 
 @functools.partial(jax.jit, static_argnums=2)
 def _screen_chunk(
-    problem: FlatProblem, shared: _Shared, lanes: int, chunk: Questions, count: Array
+    problem: FlatProblem, shared: Shared, lanes: int, chunk: Questions, count: Array
 ) -> Ball:
     def lane(row: Array) -> Ball:
         return _solve_locally(problem, shared, row)[1].ball
@@ -185,7 +138,7 @@ def _without_row(
     return solve, images
 
 
-def _solve_locally(problem: FlatProblem, shared: _Shared, row: Array) -> tuple[Array, Change]:
+def _solve_locally(problem: FlatProblem, shared: Shared, row: Array) -> tuple[Array, Change]:
     """The change of all parameters, and its certificate."""
     origin, num_rows, precision = shared.origin, problem.num_rows, shared.curvatures.dtype
     data, alpha = origin.data, origin.alpha(problem, row).astype(precision)
@@ -231,15 +184,13 @@ class BlockRefit(Stage):
     name = "block_refit"
 
     def applies(self, run: Run) -> bool:
-        return _takes(run)
+        return _shared.takes(run)
 
     def passes(self, run: Run) -> Iterator[Pass]:
-        problem, options, pending = run.problem, run.options, run.ledger.pending()
+        problem, options, pending = run.problem, run.options, _shared.by_cost(run)
         lanes = _count_lanes(problem, run.full.dual.size + 4 * run.full.params.size, 4)
-        if not run.ledger.hurried:
-            pending = pending[np.argsort(run.ledger.cost(pending), kind="stable")]
         limits = options.score_tol, options.max_steps
-        kernel = functools.partial(_refit_chunk, problem, run.full, _shared(run), lanes, *limits)
+        kernel = functools.partial(_refit_chunk, problem, run.full, _shared.of(run), lanes, *limits)
         yield Pass(kernel, pending, max(CHUNK // 4, lanes), count_threads(problem))
 
 
@@ -256,52 +207,35 @@ class _Lane(NamedTuple):
 def _refit_chunk(
     problem: FlatProblem,
     full: Certificate,
-    shared: _Shared,
+    shared: Shared,
     lanes: int,
     score_tol: Array,
     max_steps: Array,
     chunk: Questions,
     count: Array,
 ) -> Ball:
-    origin, data = shared.origin, shared.origin.data
+    origin = shared.origin
 
     def refit(row: Array) -> Ball:
-        def precondition(vectors: Array) -> Array:
-            # Along the mean over the classes the Hessian is the identity.
-            mean = data.each_entry(data.over_classes(vectors)) / problem.num_classes
-            solved = shared.blocks.solve(data, vectors - mean)
-            return solved + mean - data.each_entry(data.over_classes(solved)) / problem.num_classes
-
         def unfinished(lane: _Lane) -> Array:
-            # With room to spare, rounding is all that keeps the ball from meeting the need.
-            hoped = lane.ball.reading._replace(score_error=1.5 * lane.hoped_error)
-            met = meets_need(problem, row, lane.ball.reading, score_tol)
-            met |= meets_need(problem, row, hoped, score_tol)
-            return ~met & (lane.steps < jnp.minimum(max_steps, _MAX_STEPS))
+            ended = seems_done(problem, row, lane.ball, lane.hoped_error, score_tol)
+            return ~ended & (lane.steps < jnp.minimum(max_steps, _MAX_STEPS))
 
         def step(lane: _Lane) -> _Lane:
-            move = lane.descent.move(precondition)
+            move = lane.descent.move(shared.precondition)
             gradient, ball, hoped = certify_change(problem, origin, row, lane.descent.point + move)
             fresh = (lane.steps == 0) & helped & jnp.isfinite(hoped)
             ball, hoped = select(hoped < lane.hoped_error, (ball, hoped), lane[1:3])
             return _Lane(lane.descent.after(move, gradient, fresh), ball, hoped, lane.steps + 1)
 
-        def certify(ball: Ball) -> Ball:
-            params = full.params + data.arranged(lane.descent.point)
-            exact = certified_ball(
-                problem, full, row, problem.without(row).certify(params, full.dual)
-            )
-            return select(exact.reading.score_error < ball.reading.score_error, exact, ball)
-
         change, (gradient, ball, hoped_error) = _solve_locally(problem, shared, row)
         # At a large C the local steps can overshoot, and then the full solution is nearer.
-        alpha, x = origin.alpha(problem, row).astype(change.dtype), data.row(row)
-        helped = hoped_error < norm(alpha) * norm(x) * problem.reach[row] / 2
-        first = origin.gradient + data.each_class(alpha) * data.each_entry(x)
+        first = origin.gradient_without(problem, row)
+        helped = hoped_error < norm(first) * problem.reach[row] / 2
         change, gradient = jnp.where(helped, change, 0), jnp.where(helped, gradient, first)
         descent = Descent.at(change, gradient, _count_pairs(change, _PAIRS))
         start = _Lane(descent, ball, hoped_error, jnp.int32(0))
         lane = jax.lax.while_loop(unfinished, step, start)
-        return when(~meets_need(problem, row, lane.ball.reading, score_tol), certify, lane.ball)
+        return last_word(problem, full, origin, row, lane.descent.point, lane.ball, score_tol)
 
     return in_lanes(refit, (chunk.scored,), count, lanes)

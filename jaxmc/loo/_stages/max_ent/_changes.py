@@ -87,6 +87,11 @@ class Origin(NamedTuple):
         label = is_label(problem.labels[row], problem.num_classes)
         return problem.row_costs[row] * (label - self.by_row[row])
 
+    def gradient_without(self, problem: FlatProblem, row: Array) -> Array:
+        """That of F without the row, at W."""
+        alpha = self.data.each_class(self.alpha(problem, row).astype(self.gradient.dtype))
+        return self.gradient + alpha * self.data.each_entry(self.data.row(row))
+
 
 class Change(NamedTuple):
     """What one pass finds."""
