@@ -85,4 +85,5 @@ class ByClass(NamedTuple):
 
     def inner(self, first: Array, second: Array) -> Array:
         """For each class."""
-        return (first * second).sum(1 - self.axis)
+        ones = jax.lax.optimization_barrier(jnp.ones(first.shape[1 - self.axis], first.dtype))
+        return self.over_entries(first * second, ones)

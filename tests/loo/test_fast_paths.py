@@ -7,8 +7,8 @@ from reference import assert_true, brute_force, make_case, spread
 
 import jaxmc
 from jaxmc.loo import _lanes
-from jaxmc.loo._stages import _quasi_newton
 from jaxmc.loo._stages.hinge import _pivoting
+from jaxmc.loo._stages.max_ent import _quasi_newton
 
 each_hinge = pytest.mark.parametrize("loss", ["sum_hinge", "max_hinge"])
 

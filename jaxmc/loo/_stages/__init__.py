@@ -1,9 +1,6 @@
 """The ways to settle a question about removed rows."""
 
 from jaxmc.loo._stages._base import Stage
-from jaxmc.loo._stages._list_newton import ListNewtonRefit, ListNewtonScreen
-from jaxmc.loo._stages._newton_screen import NewtonScreen
-from jaxmc.loo._stages._quasi_newton import QuasiNewton
 from jaxmc.loo._stages._solver_refit import SolverRefit
 from jaxmc.loo._stages._zero_dual import ZeroDual
 from jaxmc.loo._stages.hinge._class_blocks import ClassBlocks, ClassEstimate
@@ -11,7 +8,10 @@ from jaxmc.loo._stages.hinge._dual_screen import DualScreen
 from jaxmc.loo._stages.hinge._pivoting import Pivoting
 from jaxmc.loo._stages.hinge._shared_ascent import SharedAscent
 from jaxmc.loo._stages.max_ent._block_newton import BlockEstimate, BlockRefit, LocalScreen
+from jaxmc.loo._stages.max_ent._list_newton import ListNewtonRefit, ListNewtonScreen
+from jaxmc.loo._stages.max_ent._newton_screen import NewtonScreen
 from jaxmc.loo._stages.max_ent._pair_refit import PairRefit
+from jaxmc.loo._stages.max_ent._quasi_newton import QuasiNewton
 
 # From the cheapest. The first and the last take any question about any problem.
 STAGES: tuple[Stage, ...] = (

@@ -29,7 +29,8 @@ from jaxmc.loo._stages.max_ent._shared import Shared, last_word, seems_done
 from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.solvers._base import select
 
-_CLASSES = 8
+# With sparse rows, each further class costs more and helps less.
+_CLASSES, _SPARSE_CLASSES = 8, 4
 _LEAST_ROWS = 1024
 _LOCAL_STEPS = 2
 _MAX_STEPS = 60
@@ -143,7 +144,8 @@ def _solve_locally(problem: FlatProblem, shared: Shared, row: Array) -> tuple[Ar
     origin, num_rows, precision = shared.origin, problem.num_rows, shared.curvatures.dtype
     data, alpha = origin.data, origin.alpha(problem, row).astype(precision)
     pull = abs(alpha) + matmul(abs(alpha), shared.neighbours)
-    classes = jax.lax.top_k(pull, min(_CLASSES, problem.num_classes))[1]
+    wanted = _CLASSES if isinstance(data.rows, Dense) else _SPARSE_CLASSES
+    classes = jax.lax.top_k(pull, min(wanted, problem.num_classes))[1]
     some, x = data.classes(classes), data.row(row)
     curvatures, blocks = shared.curvatures[some], shared.blocks.take(data, classes)
     precondition, images = _without_row(data, blocks, x, curvatures[data.entries(row)])

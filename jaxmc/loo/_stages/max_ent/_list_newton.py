@@ -21,7 +21,8 @@ from jaxmc.loo._ball import Ball, ball_around, meets_need
 from jaxmc.loo._lanes import CHUNK, count_lanes, count_threads, in_lanes
 from jaxmc.loo._questions import Questions
 from jaxmc.loo._stages._base import Pass, Run, Stage
-from jaxmc.loo._stages._newton_screen import by_chunks, scale_of
+from jaxmc.loo._stages.max_ent._changes import scale_of
+from jaxmc.loo._stages.max_ent._newton_screen import by_chunks
 from jaxmc.losses import MaxEnt
 from jaxmc.losses._base import Curvature
 from jaxmc.problems import Certificate, FlatProblem

@@ -23,6 +23,7 @@ from jaxmc.loo._ball import Ball, ball_around
 from jaxmc.loo._lanes import count_threads, on_cpu
 from jaxmc.loo._questions import Questions
 from jaxmc.loo._stages._base import Pass, Run, Stage
+from jaxmc.loo._stages.max_ent._changes import scale_of
 from jaxmc.losses import MaxEnt
 from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.problems.flat._certificate import bounded_violations
@@ -41,12 +42,6 @@ class Metric(NamedTuple):
     """The data's part of H, with row i weighted by m_i."""
     error: Array
     """ϑ, which bounds the rounding errors of H, of its inverse and of products with them."""
-
-
-def scale_of(problem: FlatProblem) -> Array:
-    """τ."""
-    assert isinstance(problem.loss, MaxEnt)
-    return jnp.asarray(problem.loss.scale)
 
 
 def by_chunks(function: Callable[[Array], Array], num_rows: int, size: int) -> Array:

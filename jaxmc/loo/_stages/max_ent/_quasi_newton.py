@@ -16,7 +16,7 @@ from jax import Array
 from jaxmc._numerics.linalg import geometric_series
 from jaxmc._numerics.rounding import matmul
 from jaxmc.hessians import _dense
-from jaxmc.hessians._lbfgs import Memory
+from jaxmc.hessians._lbfgs import Descent
 from jaxmc.loo._ball import Ball, certified_ball, meets_need
 from jaxmc.loo._lanes import (
     CHUNK,
@@ -29,9 +29,9 @@ from jaxmc.loo._lanes import (
 )
 from jaxmc.loo._questions import Questions
 from jaxmc.loo._stages._base import Pass, Run, Stage
-from jaxmc.loo._stages._newton_screen import Metric, make_metric, own_curvature
 from jaxmc.loo._stages.max_ent._changes import Origin, certify_change
 from jaxmc.loo._stages.max_ent._chords import chord_steps
+from jaxmc.loo._stages.max_ent._newton_screen import Metric, make_metric, own_curvature
 from jaxmc.losses import MaxEnt
 from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.solvers._base import select
@@ -125,10 +125,7 @@ def _refit_chunk(
 class _Lane(NamedTuple):
     """One refit. Vectors are laid out as the Hessian is."""
 
-    params: Array
-    gradient: Array
-    length: Array
-    memory: Memory
+    descent: Descent
     ball: Ball
     done: Array
 
@@ -154,8 +151,7 @@ def _refit_lanes(
         reading = unknown.reading._replace(score_error=jnp.array(jnp.inf, dtype))
         unknown = unknown._replace(reading=reading, final=jnp.array(False))
         gradient = (full.residual.T + alpha[:, None] * x).ravel()
-        memory, one = Memory.empty(gradient, _MEMORY), jnp.ones((), dtype)
-        lane = _Lane(full.params.T.ravel(), gradient, one, memory, unknown, unknown.final)
+        lane = _Lane(Descent.at(full.params.T.ravel(), gradient, _MEMORY), unknown, unknown.final)
         return lane, columns, core
 
     def step(lane: _Lane, row: Array, columns: Array, core: Array) -> _Lane:
@@ -163,25 +159,15 @@ def _refit_lanes(
             correction = matmul(columns, matmul(core, matmul(vector, columns)))
             return matmul(vector, metric.inverse) + correction
 
-        move = -lane.length * lane.memory.solve(lane.gradient, precondition, rescale=False)
-        params = lane.params + move
+        move = lane.descent.move(precondition)
+        params = lane.descent.point + move
         certificate = problem.without(row).certify(params.reshape(classes, width).T, full.dual)
         ball = certified_ball(problem, full, row, certificate)
         met = meets_need(problem, row, ball.reading, score_tol)
 
-        gradient = certificate.residual.T.ravel()
-        before, after = (lane.gradient * move).sum(), (gradient * move).sum()
-        accepted = lane._replace(
-            params=params,
-            gradient=gradient,
-            length=jnp.ones_like(lane.length),
-            memory=lane.memory.record(move, gradient - lane.gradient, jnp.array(True)),
-        )
-        shortened = lane._replace(length=lane.length * jnp.fmax(before / (before - after), 0.1))
         keep = lane.done | ~(met | (ball.reading.score_error < lane.ball.reading.score_error))
-        return select(after <= -0.5 * before, accepted, shortened)._replace(
-            ball=select(keep, lane.ball, ball), done=lane.done | met | ball.final
-        )
+        descent = lane.descent.after(move, certificate.residual.T.ravel())
+        return _Lane(descent, select(keep, lane.ball, ball), lane.done | met | ball.final)
 
     alpha = part.coefficients(full.dual[rows])
     lanes, columns, core = each_lane(begin)(rows, _dense.dense(part).x, alpha, own)
