@@ -80,6 +80,13 @@ def test_a_survey_gives_the_whole_gap_of_any_change(loss, scale):
     assert np.all(radii >= exact)
     assert np.all(radii <= 1e-3 + np.array(exact) * (1.5 if loss == "max_hinge" else 1))
 
+    for failure in (np.nan, np.inf):
+        changes[:, 0] = failure
+        with np.errstate(all="ignore"):
+            radii = Survey(origin, entries, removed, changes).bounds(duals).radius
+        assert not np.isfinite(radii[0])
+        assert np.all(radii[1:] >= exact[1:])
+
 
 @pytest.mark.parametrize("storage", ["dense", "sparse", "kernel"])
 def test_estimates_are_far_better_than_the_full_fit(loss, storage, monkeypatch):

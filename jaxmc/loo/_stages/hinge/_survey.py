@@ -119,10 +119,12 @@ class Survey:
         ceilings = self._levels - self._label_falls - self.errors
         ceilings[own] = np.inf
         known = self._entries.members | (origin.shifts > 0)
-        rooms = np.where(known, np.inf, ceilings.min(1) - origin.violations)
+        # A lane that is not finite proves nothing, and must hide no entry from the others.
+        rooms = np.where(known, np.inf, np.fmin.reduce(ceilings, 1) - origin.violations)
         levels = np.maximum(origin.violations.max(0), 0) * origin.capped
         added = np.zeros(len(self._removed))
         for column, (span, lengths) in enumerate(zip(self._spans, self._lengths, strict=True)):
+            lengths = np.nan_to_num(lengths)
             # Most lanes move a class little, so rows with more room need only the first few.
             order, done = np.argsort(-lengths), np.zeros(len(norms), bool)
             for first, last in ((_FEW, None), (0, _FEW)):
