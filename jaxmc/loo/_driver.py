@@ -254,6 +254,11 @@ def _leave_out(
 
     # Of a row's records, the one that finished it must come last.
     for record in sorted(journal.records, key=lambda record: not np.any(record.get("cut_short"))):
+        if record["scores"].dtype == np.float64 and not is_double(problem.dtype):
+            raise ValueError(
+                "the journal's rows were worked on in float64, and this run is in float32: resume "
+                "it with the same problem, and with jax_enable_x64 on"
+            )
         receive(record, earlier=True)
     pending = rows[ledger.is_open]
 

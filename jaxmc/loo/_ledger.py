@@ -176,9 +176,14 @@ class Ledger:
             self.stages[index[record["stage"] == name]] = code
 
     def _make_room(self, like: Ball) -> None:
+        def room(field: np.ndarray) -> np.ndarray:
+            # Records in float32 must not get later balls rounded, which no bound allows for.
+            least = self._problem.dtype if field.dtype.kind == "f" else field.dtype
+            shape = len(self._scored), *field.shape[1:]
+            return np.zeros(shape, np.promote_types(field.dtype, least))
+
         if self._balls is None:
-            count = len(self._scored)
-            self._balls = jax.tree.map(lambda a: np.zeros((count, *a.shape[1:]), a.dtype), like)
+            self._balls = jax.tree.map(room, like)
 
     def _write_estimates(self, index: np.ndarray, scores: Any) -> None:
         if self._estimates is None:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 import scipy.sparse
-from reference import RBF, assert_true, brute_force, exact, make_case, make_sparse_case
+from reference import RBF, assert_true, brute_force, exact, make_case, make_sparse_case, spread
 
 import jaxmc
 from jaxmc.problems._promotion import promoted
@@ -77,3 +77,29 @@ def test_with_x64_off_one_warning_names_it(x64_off):
         with pytest.warns(UserWarning, match="jax_enable_x64") as caught:
             function(problem)
         assert len(caught) == 1
+
+
+class Diary(jaxmc.loo.Journal):
+    def __init__(self):
+        self.records = []
+
+    def begin(self, solution):
+        self.solution = jax.device_get(solution)
+        return solution
+
+    def run(self, work, receive):
+        work(slice(None), None, lambda record: (self.records.append(record), receive(record)))
+
+
+def test_a_run_begun_in_float32_resumes_in_float64_but_not_the_reverse():
+    case, diary = make_case("max_ent"), Diary()
+    problem = case.problem(np.float32)
+    options = {"score_tol": 1e-9, "journal": diary}
+    with jax.enable_x64(False):
+        jaxmc.leave_one_out(problem, max_seconds=0, **options)
+    loo = jaxmc.leave_one_out(problem, **options)
+    exact = brute_force(case.but(C=1 / (30 * float(problem.lam))))[2]
+    assert np.median(loo.score_error) < 1e-6
+    assert np.all(spread(loo.scores - exact) <= loo.score_error + 1e-12)
+    with jax.enable_x64(False), pytest.raises(ValueError, match="jax_enable_x64"):
+        jaxmc.leave_one_out(problem, **options)
