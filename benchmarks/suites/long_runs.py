@@ -76,17 +76,21 @@ def _peer_loop(
 
     rng, params = np.random.default_rng(0), np.asarray(loo.solution.params)
     loop = Loop(data, loss == "max_ent", C, params)
-    changed = loo.prediction != (data.x[loo.rows] @ params).argmax(1)
-    hardness = loo.distance if need == "scores" else changed + rng.random(len(changed))
-    hard = np.argsort(np.where(loo.converged, -hardness, np.inf))[:_CHECKED]
+    if need == "scores":
+        hardness, allowed = loo.distance, 0
+    else:
+        # The peer too must be right on 99.9% of the rows, and it errs on the closest calls.
+        hardness, allowed = -np.diff(np.sort(loo.scores)[:, -2:])[:, 0], len(loo.rows) // 1000
+    hard = np.argsort(np.where(loo.converged, -hardness, np.inf))[: _CHECKED + 2 * allowed]
 
     def trial(setting: peer.Setting) -> tuple[float, bool]:
-        times = []
+        times, misses = [], 0
         for k in hard:
             seconds, scores = loop.refit(setting, loo.rows[k])
             times.append(seconds)
             near = np.ptp(scores - loo.scores[k]) <= SCORE_TOL + loo.score_error[k]
-            if not (near if need == "scores" else scores.argmax() == loo.prediction[k]):
+            misses += not (near if need == "scores" else scores.argmax() == loo.prediction[k])
+            if misses > allowed:
                 return seconds, False
         return float(np.mean(times)), True
 
