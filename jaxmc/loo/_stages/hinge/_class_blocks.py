@@ -32,7 +32,7 @@ _ESTIMATE_WORK, _MOST_ESTIMATE_STEPS = 2 * 10**7, 100
 _ESTIMATE_EFFORT = 2
 _EFFORTS = [(3, 7), (14,), (28,), *[(56,)] * 12]
 # After this many passes, a row goes to the next stage unless a pass shrinks its ball to this share.
-_PATIENCE, _PROGRESS = 3, 0.8
+_PATIENCE, _PROGRESS = 3, 0.95
 
 
 class _Shared:

@@ -40,14 +40,15 @@ class HostRows(abc.ABC):
 
     Attributes:
         norms: upper bounds on ‖φ(x_i)‖.
-        error: the relative error of an inner product, or infinity if none is known.
+        error: the relative error of an inner product, or infinity if none is known. A span
+            adds a rounding for each of its rows.
         stored: how many numbers the rows take.
     """
 
     def __init__(self, features: Features, stored: int) -> None:
         widen = 1 + float(features.norm_error) + roundings(4)
         self.norms = widen * np.asarray(features.norms, float)
-        self.error = roundings(len(self.norms) + features.width + 16)
+        self.error = roundings(features.width + 16)
         self.stored = stored
 
     @abc.abstractmethod

@@ -44,7 +44,7 @@ class Survey:
         self._short, self._lengths, sizes = _lengths(origin, entries, changes, squares)
         norms, size = origin.rows.norms[:, None], sizes.max(0)
         flushed = _flushed(origin) * (1 + size + abs(changes).sum(0))
-        self.errors = norms * (3 * origin.rows.error * size + flushed) + flushed
+        self.errors = norms * (3 * _span_error(origin, entries) * size + flushed) + flushed
         self.errors += origin.errors[:, None]
 
         # The spans are of the changes, so scores fall by them.
@@ -143,6 +143,10 @@ class Survey:
         return added
 
 
+def _span_error(origin: Origin, entries: Entries) -> float:
+    return origin.rows.error + roundings(max(map(len, entries.by_class)))
+
+
 def _flushed(origin: Origin) -> float:
     """More than all the terms of any sum here could lose to underflow."""
     return TINY * (origin.shifts.size + origin.rows.error / roundings(1)) ** 2
@@ -178,5 +182,5 @@ def _lengths(
     for column, members, place in entries:
         magnitudes = abs(coefficients[place])
         sizes[column], totals = rows.norms[members] @ magnitudes, totals + magnitudes.sum(0)
-    error = 4 * rows.error * sizes**2 + _flushed(origin) * (1 + totals) ** 2
+    error = 4 * _span_error(origin, entries) * sizes**2 + _flushed(origin) * (1 + totals) ** 2
     return np.sqrt(np.maximum(squares - error, 0)), np.sqrt(squares + error), sizes
