@@ -123,8 +123,7 @@ class Survey:
         rooms = np.where(known, np.inf, np.fmin.reduce(ceilings, 1) - origin.violations)
         levels = np.maximum(origin.violations.max(0), 0) * origin.capped
         added = np.zeros(len(self._removed))
-        for column, (span, lengths) in enumerate(zip(self._spans, self._lengths, strict=True)):
-            lengths = np.nan_to_num(lengths)
+        for column, lengths in enumerate(np.nan_to_num(self._lengths)):
             # Most lanes move a class little, so rows with more room need only the first few.
             order, done = np.argsort(-lengths), np.zeros(len(norms), bool)
             for first, last in ((_FEW, None), (0, _FEW)):
@@ -135,7 +134,7 @@ class Survey:
                 if not len(rows):
                     continue
                 violations = origin.violations[column, rows]
-                limits = span.scores(rows, lanes) + ceilings[rows].take(lanes, 1)
+                limits = self._spans[column].scores(rows, lanes) + ceilings[rows].take(lanes, 1)
                 close = ~(limits.min(1) - violations > _NEAR * abs(levels[rows] - violations))
                 excess = np.maximum(violations[close, None] - limits[close], 0)
                 added[lanes] += origin.high_costs[rows[close]] @ excess
