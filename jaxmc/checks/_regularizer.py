@@ -18,6 +18,8 @@ from jaxmc.regularizers._block_norm import has_beta_form
 _MOST_DRAWS, _ENTRIES, _LEAST_DRAWS = 96, 2**20, 8
 _MOST_SHOWN = 64
 _POWER_STEPS = 16
+# Tiny features need parameters this many times the draws, where R may have flattened out.
+_FAR = 1e7
 
 
 def check_regularizer(
@@ -148,6 +150,8 @@ def _trials(draw: _Draw) -> list[Trial]:
     crossed, crossed_tol = draw.gap(far, slope)
     best, flat = regularizer.primal(point), regularizer.modulus == 0
     least, least_tol = draw.gap(best, point)
+    least_far = (1 - draw.tol) * regularizer.modulus * draw.squared_norm(_FAR * other) / 2
+    flattens = regularizer.value(_FAR * other) < least_far
     return [
         draw.trial("value", "must not be negative or NaN", value >= 0, value=value),
         draw.trial("prox", "must minimise ½‖W - point‖² + step·R(W)", rises >= 0),
@@ -173,7 +177,7 @@ def _trials(draw: _Draw) -> list[Trial]:
         draw.trial(
             "modulus",
             "must be at most the curvature of R, in the norm of norm_order",
-            (rises >= promised).all() & (flat | _is_smooth(draw, best)),
+            (rises >= promised).all() & ~flattens & (flat | _is_smooth(draw, best)),
         ),
         *_optional_trials(draw, near, far, slope),
     ]
@@ -207,6 +211,10 @@ def _optional_trials(draw: _Draw, near: Array, far: Array, slope: Array) -> list
         worst = jax.vmap(regularizer.conjugate)(jnp.stack(ends) / bound).max()
         claim = "must give a t such that R*(U/t) = 0 for every U within the error of V = point"
         trials.append(draw.trial("gauge", claim, worst == 0, error=error, t=bound))
+        edge = point / bound
+        gap, tol = draw.gap(regularizer.prox(edge, jnp.ones_like(step)), edge)
+        claim = "must be at least ⟨W, V⟩ - R(W) at V = point/t and W = prox(V, 1) (Fenchel-Young)"
+        trials.append(draw.trial("conjugate", claim, ~(gap < -tol), t=bound, gap=gap))
     if regularizer.provides("gap_bound"):
         for params, vector in (far, slope), (near, 0.9 * slope), (near, other):
             (gap, tol), bound = draw.gap(params, vector), regularizer.gap_bound(params, vector)

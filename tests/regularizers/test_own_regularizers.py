@@ -43,6 +43,34 @@ class ClassLasso(Regularizer):
 
 
 @part
+class WideLasso(ClassLasso):
+    """Its conjugate and its gauge agree on a dual ball that is too large."""
+
+    def gauge(self, vector, error):
+        return super().gauge(vector, error) / 1.001
+
+
+@part
+class FarHuber(Regularizer):
+    """Its modulus holds only up to 10⁴."""
+
+    modulus = 1.0
+
+    def value(self, params):
+        inner = jnp.clip(params, -1e4, 1e4)
+        return (inner * (params - inner / 2)).sum()
+
+    def conjugate(self, vector):
+        return (vector**2).sum() / 2
+
+    def primal(self, vector):
+        return vector
+
+    def prox(self, point, step):
+        return point / (1 + step)
+
+
+@part
 class Blocks(BlockNorm):
     """Known only by its methods."""
 
@@ -133,6 +161,22 @@ def test_false_flags_and_a_missing_gauge_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             jaxmc.check(type("Wrong", (base,), members)(1.0))
+
+
+def test_a_modulus_that_fails_far_out_is_refused():
+    with pytest.raises(ValueError, match="modulus must be at most"):
+        jaxmc.check(FarHuber())
+
+
+def test_too_large_a_dual_ball_proves_nothing_of_zero_parameters(monkeypatch):
+    with pytest.raises(ValueError, match="conjugate must be at least"):
+        jaxmc.check(WideLasso())
+    monkeypatch.setattr(_problem, "check_regularizer", lambda *_: None)
+    case = make_case("sum_hinge")
+    dual = 1.0 * case.rivals
+    case = case.but(C=1.0005 / np.linalg.norm(case.dual_params(dual), axis=0).max())
+    problem = case.problem(regularizer=WideLasso())
+    assert jaxmc.duality_gap(problem, np.zeros((4, 4)), dual) == np.inf
 
 
 def test_a_traced_fault_gets_an_infinite_gap():

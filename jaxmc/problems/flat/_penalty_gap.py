@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmc._numerics.rounding import Product, gamma, norm, underflow
+from jaxmc._part import is_own
 from jaxmc.regularizers import Regularizer
 from jaxmc.regularizers._base import FenchelGap
 
@@ -81,6 +82,10 @@ def penalty_gap(
 
     # The margin lets `duality_gap` prove the scaled dual feasible again.
     scale = fitting(3 * error) if may_scale else one
+    if not is_own(regularizer):
+        # A set on which R* is 0 that is too large need not show at W, which may be 0.
+        scaled = scale * pair.vector
+        convex &= ~_undercuts(regularizer, regularizer.prox(scaled, one), scaled, error)
     drift = (1 + gamma(params.size, dtype)) * error * norm(pair.params)
     flat_gap, flat_allowance = (
         widen * (g + scale * drift) for g in _bound(regularizer, pair, scale)
@@ -111,18 +116,24 @@ def _bound(regularizer: Regularizer, pair: _Pair, scale: Array | float) -> tuple
 def _refuted(regularizer: Regularizer, pair: _Pair, modulus: Array, error: Array) -> Array:
     """Whether the methods contradict each other here: Fenchel and Young's inequality must hold
     at W, and at the primal map of V, where a conjugate that is too small is sure to show."""
-    dtype, best = modulus.dtype, regularizer.primal(pair.vector)
-
-    def leeway(gap: FenchelGap, params: Array) -> Array:
-        return _LEEWAY * gap.allowance + error * norm(params) + underflow(1, dtype) ** 0.5
-
-    own, least = (FenchelGap.of(regularizer, w, pair.vector) for w in (pair.params, best))
-    refuted = own.computed < -leeway(own, pair.params)
-    refuted |= (modulus > 0) & (least.computed < -leeway(least, best))
+    best = regularizer.primal(pair.vector)
+    refuted = _undercuts(regularizer, pair.params, pair.vector, error)
+    refuted |= (modulus > 0) & _undercuts(regularizer, best, pair.vector, error)
     if regularizer.provides("gap_bound"):
+        own = FenchelGap.of(regularizer, pair.params, pair.vector)
         bound = regularizer.gap_bound(pair.params, pair.vector)
-        refuted |= bound < own.computed - leeway(own, pair.params) - error * norm(best)
+        refuted |= bound < own.computed - _leeway(own, pair.params, error) - error * norm(best)
     return refuted
+
+
+def _undercuts(regularizer: Regularizer, params: Array, vector: Array, error: Array) -> Array:
+    """Whether R(W) + R*(V) is clearly below ⟨W, V⟩."""
+    gap = FenchelGap.of(regularizer, params, vector)
+    return gap.computed < -_leeway(gap, params, error)
+
+
+def _leeway(gap: FenchelGap, params: Array, error: Array) -> Array:
+    return _LEEWAY * gap.allowance + error * norm(params) + underflow(1, params.dtype) ** 0.5
 
 
 def _by_lengths(
