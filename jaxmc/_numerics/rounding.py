@@ -20,6 +20,15 @@ def matmul(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
 
 
+def sum_products(a: Array, b: ArrayLike, axis: int = -1) -> Array:
+    """`(a * b).sum(axis)`, which XLA can get wrong if one factor is broadcast, as by `jax.vmap`."""
+    products = a * b
+    if a is not b and not is_double(products.dtype):
+        # This changes nothing, but the faulty fusion cannot hold a select: docs/architecture.md.
+        products = jnp.where(jnp.isnan(products), jnp.nan, products)
+    return products.sum(axis)
+
+
 def norm(a: Array, axis: int | None = None) -> Array:
     """The Euclidean norm along `axis`, or over all entries, raised by what underflow can hide."""
     return jnp.sqrt(

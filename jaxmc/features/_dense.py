@@ -16,6 +16,7 @@ from jaxmc._numerics.rounding import (
     matmul,
     norm,
     power_of_two_above,
+    sum_products,
 )
 from jaxmc._numerics.serial import get
 from jaxmc.features._explicit import Explicit, Read, as_is
@@ -104,7 +105,7 @@ class Dense(Explicit):
     def quadratic_forms(self, matrices: Array) -> Array:
         """φ(x_i)ᵀ·matrices[p]·φ(x_i), as (p, n)."""
         if self.width > _PACKED_WIDTH:
-            return (matmul(matrices, self.transpose) * self.transpose).sum(1)
+            return sum_products(matmul(matrices, self.transpose), self.transpose, 1)
         first, second = np.triu_indices(self.width)
         upper = matrices[:, first, second] + matrices[:, second, first]
         return matmul(jnp.where(first == second, upper / 2, upper), self._products())

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc._numerics.rounding import Product, gamma, norm, underflow
+from jaxmc._numerics.rounding import Product, gamma, norm, sum_products, underflow
 from jaxmc.features._base import Features
 
 Read = Callable[[Array], Array]
@@ -21,7 +21,7 @@ class Explicit(Features):
     are for the inside of a `serial.kernel`."""
 
     def inner(self, first: Array, second: Array) -> Array:
-        return (first * second).sum(0)
+        return sum_products(first, second, 0)
 
     def bounded_lengths(self, params: Array, scores: Product | None = None) -> tuple[Array, Array]:
         lengths = jnp.sqrt(self.inner(params, params))

@@ -21,6 +21,7 @@ from jaxmc._numerics.rounding import (
     matmul,
     norm,
     root,
+    sum_products,
     underflow,
 )
 from jaxmc.features._base import Features
@@ -65,7 +66,7 @@ class Gram(Features):
         return vector[self.width :]
 
     def inner(self, first: Array, second: Array) -> Array:
-        return (self.lower(first) * self.scores(second)).sum(0)
+        return sum_products(self.lower(first), self.scores(second), 0)
 
     def combine(self, coefficients: Array, rows: Array | None = None) -> Array:
         if rows is None:

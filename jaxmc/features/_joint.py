@@ -15,7 +15,7 @@ from jax import Array
 
 from jaxmc._numerics import serial
 from jaxmc._numerics.pytree import register_variant
-from jaxmc._numerics.rounding import Product, gamma, matmul, norm, underflow
+from jaxmc._numerics.rounding import Product, gamma, matmul, norm, sum_products, underflow
 from jaxmc.features import _diameters
 from jaxmc.features._dense import Dense
 from jaxmc.features._explicit import Explicit, Read, as_is
@@ -152,7 +152,7 @@ class Joint(Explicit):
             lengths = jnp.sqrt(squares + underflow(self.width, self.dtype))
         flushed = 4 * underflow(self.width * self.length, self.dtype) ** 0.5
         sizes = (1 + self.flat.norm_error) * self._by_list(self.flat.norms)
-        error = gamma(2 * self.length + 4, self.dtype) * (abs(coefficients) * sizes).sum(1)
+        error = gamma(2 * self.length + 4, self.dtype) * sum_products(abs(coefficients), sizes)
         error += gamma(2 * count + 8, self.dtype) * lengths + flushed
         idle = ~coefficients.any(1)
         fields = sizes.max(1) * error + flushed**2, lengths + error, 2 * error

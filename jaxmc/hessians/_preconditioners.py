@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmc._numerics.linalg import cholesky, factor_solve, plus_identity
-from jaxmc._numerics.rounding import matmul
+from jaxmc._numerics.rounding import matmul, sum_products
 from jaxmc.features._dense import Dense
 from jaxmc.features._explicit import Explicit
 from jaxmc.features._sharded import Sharded, storage
@@ -78,7 +78,7 @@ def _feature_by_feature(beta: Array, sizes: Array, residual: Array) -> Array:
     """Solves with diag(1/β) + size·(I - 11ᵀ/c) for each feature, by Sherman and Morrison."""
     shares = 1 / (1 + sizes[:, None] * beta)
     diagonal = shares * beta
-    shift = sizes * (diagonal * residual).sum(1) / shares.sum(1)
+    shift = sizes * sum_products(diagonal, residual) / shares.sum(1)
     return diagonal * (residual + shift[:, None])
 
 
@@ -87,4 +87,6 @@ def _entry_by_entry(beta: Array, sizes: Array) -> Callable[[Array], Array]:
     shares = sizes / (1 + sizes * beta)
     diagonal, total = beta / (1 + sizes * beta), shares.sum(1, keepdims=True)
     coupling = shares * beta * jnp.where(total > 0, total**-0.5, 0)
-    return lambda residual: diagonal * residual + coupling * (coupling * residual).sum(1)[:, None]
+    return lambda residual: (
+        diagonal * residual + coupling * sum_products(coupling, residual)[:, None]
+    )

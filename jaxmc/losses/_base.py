@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxmc import _inputs, _names
 from jaxmc._numerics.elementary import accurate_log1p
 from jaxmc._numerics.indices import same_index
-from jaxmc._numerics.rounding import gamma, row_roundings, underflow
+from jaxmc._numerics.rounding import gamma, row_roundings, sum_products, underflow
 from jaxmc._part import Part, optional
 
 DUAL_METHODS = ("potential", "project", "prox")
@@ -45,7 +45,7 @@ class Curvature(NamedTuple):
     def apply(self, change: Array) -> Array:
         """The change of the dual for a finite change of the violations."""
         total = self.clique.sum(-1, keepdims=True)
-        mean = (self.clique * change).sum(-1, keepdims=True)
+        mean = sum_products(self.clique, change)[..., None]
         return self.star * change + self.signed * (total * change - mean)
 
     def degrees(self, labels: Array) -> Array:
@@ -83,7 +83,7 @@ def among_rivals(values: Array, labels: Array, mask: Array | None, fill: float) 
 
 def pairing(dual: Array, violations: Array) -> Array:
     """a·v, where a is 0 wherever v is -inf."""
-    return (dual * jnp.where(dual == 0, 0, violations)).sum(-1)
+    return sum_products(dual, jnp.where(dual == 0, 0, violations))
 
 
 def negative_entropy(dual: Array) -> Array:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxmc._numerics.rounding import sum_products
 from jaxmc.losses._base import Curvature, Loss
 from jaxmc.losses._hinge import Homogeneous
 
@@ -31,7 +32,7 @@ class LeeLinWahba(Homogeneous):
 
     def value(self, violations: Array) -> Array:
         """Σ_j (v_j)₊."""
-        return (jnp.maximum(violations, 0) * self._weights).sum(-1)
+        return sum_products(jnp.maximum(violations, 0), self._weights)
 
     def maximizer(self, violations: Array) -> Array:
         """1 for each violated margin."""

@@ -16,7 +16,7 @@ from jax import Array
 
 from jaxmc import hessians
 from jaxmc._inputs import is_traced
-from jaxmc._numerics.rounding import root
+from jaxmc._numerics.rounding import root, sum_products
 from jaxmc.problems import FlatProblem, Problem
 from jaxmc.regularizers._block_norm import block_norm
 from jaxmc.solvers._base import Solution
@@ -98,7 +98,7 @@ def _inverses(problem: Problem, params: Array) -> tuple[Callable, Callable]:
     beta = block_norm(problem.regularizer).beta(root(squares))
 
     def couple(change: Array) -> Array:
-        moves = 2 * (params * change).sum(0), change
+        moves = 2 * sum_products(params, change, 0), change
         return jax.jvp(
             functools.partial(problem.stationarity_from, params), (squares, scores), moves
         )[1]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc._numerics.rounding import Product, gamma, norm, underflow
+from jaxmc._numerics.rounding import Product, gamma, norm, sum_products, underflow
 from jaxmc.problems._certificate import Certificate
 from jaxmc.problems.chain import _flows
 from jaxmc.problems.chain._dual_params import bounded_dual_params, wrong_shares
@@ -128,8 +128,8 @@ def _at_flows(problem: ChainProblem, scores: Product, transitions: Array, dual: 
     joint = jnp.take_along_axis(jnp.roll(values, 1, 0), flows.sources, 1)
     joint += transitions[flows.sources, flows.targets]
     slacks = jnp.take_along_axis(arrivals, flows.targets, 1) - joint
-    gaps = jnp.where(layout.first, 0, (flows.masses * slacks).sum(1))
-    ending = (marginals.nodes * (values.max(1, keepdims=True) - values)).sum(1)
+    gaps = jnp.where(layout.first, 0, sum_products(flows.masses, slacks))
+    ending = sum_products(marginals.nodes, values.max(1, keepdims=True) - values)
     gaps += jnp.where(layout.last, ending, 0) + underflow(2 * dual.shape[1], dtype)
 
     shares = wrong_shares(problem, marginals.nodes)

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 
 from jaxmc._numerics.pytree import HOST_ONLY, register_variant
-from jaxmc._numerics.rounding import gamma, root, row_roundings, underflow
+from jaxmc._numerics.rounding import gamma, root, row_roundings, sum_products, underflow
 from jaxmc._part import is_own, validated
 from jaxmc.checks._loss import check_loss, reads_costs
 from jaxmc.checks._regularizer import check_regularizer
@@ -132,7 +132,7 @@ class FlatProblem(Problem):
         """D(a). `penalty` takes the place of R*, on the vector V(a)."""
         conjugates, vector = self.conjugates(dual), self.dual_vector(dual)
         margins = self.on_rivals(self.violations(jnp.zeros_like(dual)))
-        terms = conjugates - (dual * margins).sum(-1)
+        terms = conjugates - sum_products(dual, margins)
         penalty = penalty or functools.partial(self.measure, self.regularizer.conjugate)
         value = -self.objective(terms, penalty(vector))
         return jnp.where(jnp.isfinite(conjugates).all(), value, -jnp.inf)
