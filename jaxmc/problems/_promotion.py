@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from jaxmc._numerics.rounding import is_double
+from jaxmc.checks._trial import CheckError
 from jaxmc.features._base import Features
 from jaxmc.features._dense import Dense
 from jaxmc.features._gram import Gram
@@ -37,7 +38,11 @@ def promoted(problem: _Problem) -> _Problem:
     if features is None:
         return problem
     names = {"weights", "lam", "loss", "regularizer", "cost"} & vars(problem).keys()
-    return problem.but(features=features, **{n: _widened(getattr(problem, n)) for n in names})
+    try:
+        return problem.but(features=features, **{n: _widened(getattr(problem, n)) for n in names})
+    except CheckError:
+        # A user's part is checked again, and may be good only to float32's rounding.
+        return problem
 
 
 def rounded_up(bound: Any) -> np.ndarray:

@@ -38,6 +38,19 @@ def test_promotion_gives_the_problem_of_the_same_numbers(kind, sparse):
         np.testing.assert_array_equal(leaf, expected, strict=True)
 
 
+@dataclasses.dataclass(frozen=True)
+class RoughHinge(jaxmc.SumHinge):
+    """Its value is off by less than float32 can tell."""
+
+    def value(self, violations):
+        return (1 + 1e-8) * super().value(violations)
+
+
+def test_a_loss_that_is_good_only_to_float32_stays_there():
+    problem = make_case(RoughHinge()).problem(np.float32)
+    assert promoted(problem) is problem
+
+
 @pytest.mark.parametrize("score_tol", [None, 1e-9])
 def test_float32_results_have_true_bounds_as_narrow_as_float64s(score_tol):
     case = make_case("max_hinge", 30.0)
