@@ -26,7 +26,7 @@ STAGE_NAMES = (
     "local_screen",
     "block_refit",
     "class_estimate",
-    "class_blocks",
+    "class_refit",
     "pair_refit",
 )
 _NOT_DETAILS = {"rows", "device", "converged", "refitted", "stage", "estimate"}

@@ -17,7 +17,7 @@ import jaxmc
 from jaxmc import Status
 from jaxmc.loo import _driver
 from jaxmc.loo._ball import certified_ball
-from jaxmc.loo._stages.hinge import _class_blocks, _pivoting, _shared_ascent
+from jaxmc.loo._stages.hinge import _class_refit, _pivoting, _shared_ascent
 from jaxmc.solvers import CoordinateAscent, Newton, _default
 
 SOLVER = CoordinateAscent()
@@ -35,7 +35,7 @@ def relay(monkeypatch):
 def lanes(monkeypatch, skip_stages):
     """Small problems are refitted in shared lanes, and by nothing else."""
     monkeypatch.setattr(_pivoting, "MAX_SIZE", -1)
-    monkeypatch.setattr(_class_blocks, "blocks_fit", lambda _: False)
+    monkeypatch.setattr(_class_refit, "blocks_fit", lambda _: False)
     monkeypatch.setattr(_shared_ascent, "blocks_fit", lambda _: False)
     monkeypatch.setattr(_driver, "resolve", lambda *_: (SOLVER, np.int32(1000)))
     skip_stages("refit")

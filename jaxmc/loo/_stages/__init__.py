@@ -3,7 +3,7 @@
 from jaxmc.loo._stages._base import Stage
 from jaxmc.loo._stages._solver_refit import SolverRefit
 from jaxmc.loo._stages._zero_dual import ZeroDual
-from jaxmc.loo._stages.hinge._class_blocks import ClassBlocks, ClassEstimate
+from jaxmc.loo._stages.hinge._class_refit import ClassEstimate, ClassRefit
 from jaxmc.loo._stages.hinge._dual_screen import DualScreen
 from jaxmc.loo._stages.hinge._pivoting import Pivoting
 from jaxmc.loo._stages.hinge._shared_ascent import SharedAscent
@@ -27,7 +27,7 @@ STAGES: tuple[Stage, ...] = (
     BlockRefit(),
     ListNewtonRefit(),
     Pivoting(),
-    ClassBlocks(),
+    ClassRefit(),
     SharedAscent(),
     SolverRefit(),
 )

@@ -22,7 +22,7 @@ from jaxmc.loo._lanes import count_threads, on_cpu
 from jaxmc.loo._questions import Questions
 from jaxmc.loo._refit import final_ball
 from jaxmc.loo._stages._base import Pass, Run, Stage
-from jaxmc.loo._stages.hinge._class_blocks import blocks_fit
+from jaxmc.loo._stages.hinge._class_refit import blocks_fit
 from jaxmc.loo._stages.hinge._pivoting import can_pivot
 from jaxmc.losses import MaxHinge, SumHinge
 from jaxmc.losses._base import is_label

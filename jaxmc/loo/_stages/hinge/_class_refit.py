@@ -91,8 +91,8 @@ class ClassEstimate(Stage):
         yield Pass(kernel, _by_class(run, pending), CHUNK, count_threads(run.problem))
 
 
-class ClassBlocks(Stage):
-    name = "class_blocks"
+class ClassRefit(Stage):
+    name = "class_refit"
 
     def applies(self, run: Run) -> bool:
         """Where pivoting does not, and the error of a product is known."""

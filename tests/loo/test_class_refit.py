@@ -6,7 +6,7 @@ from reference import RBF, assert_true, brute_force, make_case, make_sparse_case
 
 import jaxmc
 from jaxmc.loo._driver import polish
-from jaxmc.loo._stages.hinge import _class_blocks, _pivoting
+from jaxmc.loo._stages.hinge import _class_refit, _pivoting
 from jaxmc.loo._stages.hinge._entries import Entries, Origin
 from jaxmc.loo._stages.hinge._survey import Survey, _feasible
 
@@ -17,8 +17,8 @@ pytestmark = pytest.mark.parametrize("loss", ["sum_hinge", "max_hinge"])
 def alone(monkeypatch, skip_stages):
     """Only the free entries move at first, so that the others have to be found."""
     monkeypatch.setattr(_pivoting, "MAX_SIZE", -1)
-    monkeypatch.setattr(_class_blocks, "_ENTRIES_PER_FREE_PAIR", 1)
-    monkeypatch.setattr(_class_blocks, "_FURTHER_ENTRIES", 0)
+    monkeypatch.setattr(_class_refit, "_ENTRIES_PER_FREE_PAIR", 1)
+    monkeypatch.setattr(_class_refit, "_FURTHER_ENTRIES", 0)
     skip_stages("refit")
 
 
@@ -36,7 +36,7 @@ def test_scores_are_certified(loss, storage, C):
     case = case_of(storage, loss, C)
     loo = jaxmc.leave_one_out(case.problem())
     assert_true(case, loo, brute_force(case))
-    assert np.sum(loo.stage == "class_blocks") > 10
+    assert np.sum(loo.stage == "class_refit") > 10
     assert np.mean(loo.score_error <= 1e-2) >= 0.9
 
 
@@ -46,7 +46,7 @@ def test_bounds_hold_in_float32_and_at_large_C(loss, storage, C, dtype):
     case = case_of(storage, loss, C)
     loo = jaxmc.leave_one_out(case.problem(dtype), need="predictions")
     assert_true(case, loo, brute_force(case))
-    assert np.any(loo.stage == "class_blocks")
+    assert np.any(loo.stage == "class_refit")
 
 
 @pytest.mark.parametrize("steps", [1, 3])
@@ -90,7 +90,7 @@ def test_a_survey_gives_the_whole_gap_of_any_change(loss, scale):
 
 @pytest.mark.parametrize("storage", ["dense", "sparse", "kernel"])
 def test_estimates_are_far_better_than_the_full_fit(loss, storage, monkeypatch):
-    monkeypatch.setattr(_class_blocks, "_FURTHER_ENTRIES", 256)
+    monkeypatch.setattr(_class_refit, "_FURTHER_ENTRIES", 256)
     case = case_of(storage, loss, 1.0)
     full, _, exact = brute_force(case)
     loo = jaxmc.leave_one_out(case.problem(), need="estimates")
