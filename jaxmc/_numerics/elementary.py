@@ -18,7 +18,7 @@ ROUNDINGS = {
     "power": 2,
     "exp": 4,
     "expm1": 8,
-    "log": 3,
+    "log": 4,  # In a fusion with a reduction it is over 3 near 0.74.
     "log2": 4,
     "log1p": 6,
     "softplus": 8,

@@ -105,15 +105,16 @@ def test_a_function_is_within_its_stated_error(name, dtype, long_doubles):
     rows[-1] = rows[-1][:, :1]
 
     @jax.jit
-    def compiled(arguments, rows):
-        """The compiler has other code for single numbers, and for an operand that is repeated."""
+    def compiled(arguments, rows, twins):
+        """The compiler has other code for single numbers, a repeated operand and a reduction."""
         singly = jax.lax.map(lambda numbers: function(*numbers), [a[::8] for a in arguments])
-        return function(*arguments), singly, function(*rows)
+        reduced = function(*twins).max(1)
+        return function(*arguments), singly, function(*rows), reduced
 
-    vectorised, singly, broadcast = compiled(arguments, rows)
+    results = compiled(arguments, rows, [np.stack([a, a], 1) for a in arguments])
     with np.errstate(over="ignore"):
         exact, by_row = (reference(*(a.astype(WIDE) for a in each)) for each in (arguments, rows))
-    errors = list(map(roundings, (vectorised, singly, broadcast), (exact, exact[::8], by_row)))
+    errors = list(map(roundings, results, (exact, exact[::8], by_row, exact)))
     print(f"\n{name} in {dtype.__name__}: {np.max(errors):.2f}")
     # The reference is itself off by a few thousandths of a rounding.
     assert np.max(errors) <= elementary.ROUNDINGS[name] + 0.01
