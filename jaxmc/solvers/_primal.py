@@ -40,7 +40,7 @@ class Primal(Solver):
     to bound its distance from the optimum. Reuse one `Primal` object to reuse its compilation.
     """
 
-    optimizer: optax.GradientTransformation
+    optimizer: optax.GradientTransformation = dataclasses.field(metadata={"static": True})
 
     check_every: ClassVar[int] = 10
     default_max_steps: ClassVar[int] = 10_000
