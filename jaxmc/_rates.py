@@ -8,8 +8,8 @@ import numpy as np
 
 def mean(values: Any, weights: np.ndarray) -> float:
     """NaN without any weight. The sums are exact, so equal rates tie in any order of the rows."""
-    total = math.fsum(weights)
-    return math.fsum(weights * values) / total if total else np.nan
+    total = math.fsum(weights.tolist())
+    return math.fsum((weights * values).tolist()) / total if total else np.nan
 
 
 def error_rate(
@@ -20,7 +20,8 @@ def error_rate(
     `wrong` counts each row's errors, of which it can have `most`.
     """
     cases = wrong, np.where(certain, wrong, 0), np.where(certain, wrong, most)
-    rate, low, high = (mean(case, weights) / mean(most, weights) for case in cases)
+    possible = mean(most, weights)
+    rate, low, high = (mean(case, weights) / possible for case in cases)
     return rate, (low, high)
 
 

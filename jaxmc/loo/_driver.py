@@ -97,6 +97,7 @@ def undecided() -> str:
     return f"{causes} The likeliest remedy is {remedy}."
 
 
+@one_blas_thread()  # Setting the limit takes milliseconds, and the inner uses then cost nothing.
 def leave_out_quietly(
     problem: Problem,
     solution: Solution | None = None,
