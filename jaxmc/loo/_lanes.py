@@ -6,11 +6,12 @@ The host sends *chunks* of rows to a compiled kernel. The kernel goes through it
 
 import collections
 import contextlib
+import functools
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
@@ -191,6 +192,18 @@ def in_chunks(
     return on_threads(work, (rows[i : i + size] for i in range(0, len(rows), size)), threads)
 
 
+class _Pools(threading.local):
+    """Each calling thread keeps its workers. New ones would be given other arenas of malloc, and
+    each arena holds on to the most memory that a chunk has used in it."""
+
+    def __init__(self) -> None:
+        # A forked process has none of its parent's workers.
+        self.get = functools.cache(lambda threads, process: ThreadPoolExecutor(threads))
+
+
+_POOLS = _Pools()
+
+
 def on_threads(function: Callable[[Any], Any], items: Iterable[Any], threads: int) -> Iterator[Any]:
     """`map(function, items)`, which takes only a few items ahead of its results."""
     x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
@@ -201,14 +214,18 @@ def on_threads(function: Callable[[Any], Any], items: Iterable[Any], threads: in
         with jax.enable_x64(x64), jax.default_device(device):
             return function(item)
 
-    pool = ThreadPoolExecutor(threads)
+    def oldest() -> Any:
+        wait([queued[0]])  # It stays queued meanwhile, so that an interruption still awaits it.
+        return queued.popleft().result()
+
+    pool = _POOLS.get(threads, os.getpid())
     queued: collections.deque[Future] = collections.deque()
     try:
         for item in items:
             queued.append(pool.submit(work, item))
             if len(queued) > 2 * threads:
-                yield queued.popleft().result()
+                yield oldest()
         while queued:
-            yield queued.popleft().result()
+            yield oldest()
     finally:
-        pool.shutdown(cancel_futures=True)
+        wait([future for future in queued if not future.cancel()])
