@@ -16,7 +16,7 @@ from jax import Array
 
 from jaxmc._numerics.linalg import cholesky, factor_solve, geometric_series
 from jaxmc._numerics.rounding import gamma, is_double, matmul, norm
-from jaxmc.features._dense import triangle_index
+from jaxmc.features._dense import Dense, triangle_index
 from jaxmc.hessians import _dense
 from jaxmc.hessians._dense import dense
 from jaxmc.loo._ball import Ball, ball_around
@@ -42,6 +42,18 @@ class Metric(NamedTuple):
     """The data's part of H, with row i weighted by m_i."""
     error: Array
     """ϑ, which bounds the rounding errors of H, of its inverse and of products with them."""
+
+
+class NewtonSteps(NamedTuple):
+    """One Newton step Δ towards each W^k. A row with reach m has each of its score differences
+    under W^k within m·stretch·radius of that under W + Δ, in exact arithmetic."""
+
+    steps: Array
+    """(rows, d, c)."""
+    radius: Array
+    """A bound on ‖W^k - W - Δ‖_k, so on the Euclidean norm too. Infinite where the proof fails."""
+    stretch: Array
+    """s: ‖·‖_H ≤ s·‖·‖_k. It is 1 where the proof fails."""
 
 
 def by_chunks(function: Callable[[Array], Array], num_rows: int, size: int) -> Array:
@@ -74,13 +86,22 @@ def make_metric(problem: FlatProblem, full: Certificate) -> Metric:
     pair_blocks = blocks[first, first] + blocks[second, second]
     pair_blocks -= blocks[first, second] + blocks[second, first]
 
-    def largest(rows: Array) -> Array:
-        return dense(problem).take(rows).quadratic_forms(pair_blocks).max(0)
-
-    reach = by_chunks(largest, num_rows, _dense.chunk_rows(problem))
-    reach = jnp.sqrt(reach + 4 * error * squares)
+    reach = _reach(problem, dense(problem), pair_blocks, error)
     weighted = _dense.data_hessian(problem, curvature, costs * reach)
     return Metric(inverse, pair_blocks, reach, weighted, error)
+
+
+def reach_of(problem: FlatProblem, metric: Metric, features: Dense) -> Array:
+    """m for any rows: none of a row's score differences moves by more than m·‖ΔW‖_H."""
+    return _reach(problem, features, metric.pair_blocks, metric.error)
+
+
+def _reach(problem: FlatProblem, features: Dense, pair_blocks: Array, error: Array) -> Array:
+    def largest(rows: Array) -> Array:
+        return features.take(rows).quadratic_forms(pair_blocks).max(0)
+
+    squares = by_chunks(largest, len(features.norms), _dense.chunk_rows(problem))
+    return jnp.sqrt(squares + 4 * error * features.norms**2)
 
 
 def own_curvature(problem: FlatProblem, full: Certificate, rows: Array) -> Array:
@@ -119,7 +140,23 @@ class NewtonScreen(Stage):
 def _screen_chunk(
     problem: FlatProblem, full: Certificate, metric: Metric, rows: Array, estimates: bool = False
 ) -> Ball:
-    """The ball around each row's Newton step. Its radius is infinite where the proof fails."""
+    """The ball around each row's Newton step."""
+
+    def ball(row: Array, step: Array, radius: Array, stretch: Array) -> Ball:
+        center = full.params + step
+        # The centre's own rounding is bounded in the Euclidean norm only.
+        rounding = gamma(1, problem.dtype) * norm(center)
+        radius += rounding
+        moved = radius * metric.reach[row] * stretch + rounding * problem.reach[row]
+        return ball_around(problem, full, center, radius, problem.read(row, center, radius, moved))
+
+    return jax.vmap(ball)(rows, *newton_steps(problem, full, metric, rows, estimates))
+
+
+def newton_steps(
+    problem: FlatProblem, full: Certificate, metric: Metric, rows: Array, estimates: bool = False
+) -> NewtonSteps:
+    """The steps that remove each of `rows`. `estimates` keeps them good where nothing is proved."""
     classes, theta = problem.num_classes, metric.error
     part = problem.take(rows)
     edges = own_curvature(problem, full, rows)
@@ -151,7 +188,7 @@ def _screen_chunk(
         own: Array,
         alpha: Array,
         pull: Array,
-    ) -> Ball:
+    ) -> NewtonSteps:
         tau, m = scale_of(problem), metric.reach.max()
         length, step = norm(step), step.reshape(classes, -1).T
         moved = matmul(dense(problem).x[row], step)
@@ -171,11 +208,6 @@ def _screen_chunk(
             error = jnp.minimum(error, (1 / 3 + growth / 6) * tau * stretch * square)
         valid = (theta < 0.01) & (leverage < 0.99) & (kappa < 0.99) & is_double(problem.dtype)
         radius = jnp.where(valid, 1.001 * (error + slop), jnp.inf)
-        center = full.params + step
-        # The centre's own rounding is bounded in the Euclidean norm only.
-        rounding = gamma(1, problem.dtype) * norm(center)
-        radius += rounding
-        moved = radius * metric.reach[row] * stretch + rounding * problem.reach[row]
-        return ball_around(problem, full, center, radius, problem.read(row, center, radius, moved))
+        return NewtonSteps(step, radius, jnp.where(valid, stretch, 1))
 
     return jax.vmap(bound)(rows, steps, weighted_squares, leverage, own, alpha, pull)
