@@ -1,0 +1,1 @@
+"""Metrics of held-out scores, with certified ends and sampling intervals."""
