@@ -51,7 +51,7 @@ def read_bytes(path: Path) -> bytes:
     try:
         for magic, decompressor in _DECOMPRESSORS.items():
             if raw and re.match(magic, raw):
-                raw = _expand(io.BytesIO(raw), len(raw), decompressor, limit)
+                raw = _expand(_ShortReads(raw), len(raw), decompressor, limit)
         if raw and raw.startswith(ZIP):
             raw = _unzip(raw, limit)
     except DAMAGE as error:
@@ -62,6 +62,14 @@ def read_bytes(path: Path) -> bytes:
             f"1/{_COPIES} of the memory; use fewer rows or features."
         )
     return raw
+
+
+class _ShortReads(io.BytesIO):
+    """Its position stays near what a decompressor has used. From Python 3.12 gzip would read
+    128 kB ahead, which can expand to 128 MB."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return super().read(size and min(size, 256 + self.tell() // 64))
 
 
 def _expand(
