@@ -104,12 +104,13 @@ def parse_arrays(
     return dataclasses.replace(data, kind="sequences")
 
 
-def label_texts(path: Path, raw: bytes) -> list[str]:
-    """The labels in a file that holds nothing else."""
+def texts_alone(path: Path, raw: bytes, role: str) -> list[str]:
+    """The labels or subjects in a file that holds nothing else."""
     archive = _Archive(path, raw)
-    names = [name for name in _USUAL["label"] if name in archive.unused] or archive.unused
+    usual = _USUAL.get(role, (role,))
+    names = [name for name in usual if name in archive.unused] or archive.unused
     if len(names) != 1:
-        archive.lacks("'y' of labels")
+        archive.lacks(f"{quote(usual[0])} of {role}s")
     values = archive.take(names[0])
     if values.shape[1:] not in ((), (1,)) or not values.ndim or values.dtype.kind not in "biufSU":
         archive.refuse(
@@ -211,6 +212,14 @@ def _with_column(
     spellings = labels.Spellings(_texts(values))
     if role == "label":
         return labels.with_labels(data, spellings, options, expected, lambda n: f"{place}, row {n}")
+    if role == "subject":
+        parsed, notes = labels.parse_subjects(spellings, options)
+        if expected is None and (lacking := labels.absent(parsed)).any():
+            if options.missing != "drop":
+                row = np.argmax(lacking)
+                raise ValueError(f"{place}, row {row}: data.subject is missing; {labels.DROP}.")
+            data = data.with_columns(incomplete=lacking | data.columns.get("incomplete", False))
+        return data.with_columns(subject=parsed).with_note(*notes)
     parsed, notes = labels.parse_labels(spellings, options, place=f"the array of {role}s")
     require(~labels.absent(parsed), place, "complete", values)
     return data.with_columns(**{role: parsed}).with_note(*notes)

@@ -35,9 +35,9 @@ class Dataset:
         index_base: the LIBSVM index of column 0; None for other sources.
         feature_names: the name of each column of `x`, if the file has any.
         kind: what an example is.
-        columns: (m,) arrays by role: "id", "weight", "fold", "group", "alternative" and "cost",
-            and "incomplete" for lines that lack a value. Once lines are grouped or left out,
-            "line" is each one's position in the file, and "row" that of its example.
+        columns: (m,) arrays by role: "id", "weight", "fold", "subject", "group", "alternative" and
+            "cost", and "incomplete" for lines that lack a value. Once lines are grouped or left
+            out, "line" is each one's position in the file, and "row" that of its example.
         header: the name of each column of a table.
         label_name: that of the labels' column or array.
         notes: what the reader decided or left out, for the log.
@@ -79,6 +79,11 @@ class Dataset:
     def per_example(self, role: str) -> np.ndarray | None:
         """A column's value on the first line of each example."""
         return self.columns[role][self.offsets[:-1]] if role in self.columns else None
+
+    def numbered(self, role: str) -> np.ndarray | None:
+        """`per_example`, with each value replaced by its rank in order of first appearance."""
+        values = self.per_example(role)
+        return None if values is None else first_appearances(values)
 
     def varies(self, role: str) -> np.ndarray:
         """For each line, whether its value in a column differs from its example's first."""
@@ -126,6 +131,15 @@ def parse_label(text: str) -> Label:
 def find_classes(labels: Iterable[Label]) -> tuple[Label, ...]:
     """The distinct labels in class order: numbers ascending, then text by code point."""
     return tuple(sorted(set(labels), key=lambda label: (isinstance(label, str), label)))
+
+
+def first_appearances(values: Iterable[Any]) -> np.ndarray:
+    """
+    >>> first_appearances("bab").tolist()
+    [0, 1, 0]
+    """
+    numbers: dict[Any, int] = {}
+    return np.array([numbers.setdefault(value, len(numbers)) for value in values])
 
 
 def class_indices(labels: Sequence[Label], classes: Sequence[Label]) -> np.ndarray:

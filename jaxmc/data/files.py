@@ -7,19 +7,18 @@ from pathlib import Path
 from jaxmc.data import arrays, formats, labels, libsvm
 from jaxmc.data.dataset import WARNING, Dataset, Format
 from jaxmc.data.grouping import make_examples
-from jaxmc.data.options import Expected, ReadOptions
+from jaxmc.data.options import ROLES, Expected, ReadOptions
 from jaxmc.data.side_files import with_label_file
 from jaxmc.data.tables import ids
 from jaxmc.data.tables.body import parse_table
 from jaxmc.data.text import quote, simplify
 
-_ROLES = ("label", "id", "weight", "fold", "group", "chosen", "alternative", "cost", "sequence")
 _OF_LABELS = ("missing", "text_labels", "not_missing", "best_grade")
 # The keys that a training file other than a table can use.
 _KEYS: dict[Format, tuple[str, ...]] = {
     "built in": (),
     "LIBSVM": _OF_LABELS,
-    "npz": (*_ROLES, *_OF_LABELS, "features"),
+    "npz": (*ROLES, "chosen", *_OF_LABELS, "features"),
 }
 # The keys that say how a file is written, which any file of a run may need, and its formats.
 _OF_FILES: dict[str, tuple[Format, ...]] = {
@@ -103,8 +102,9 @@ def require_keys(source: str, form: Format, options: ReadOptions) -> None:
     for field in dataclasses.fields(ReadOptions):
         takes = form not in _KEYS or field.name in (*_KEYS[form], *_OF_FILES)
         if getattr(options, field.name) is not None and not takes:
-            hint = "; data.weight_file names a file of weights" * (field.name == "weight")
-            raise ValueError(f"data.{field.name} is for tables, and {source} is not one{hint}.")
+            key = field.name
+            hint = f"; data.{key}_file names a file of {key}s" * (key in ("weight", "subject"))
+            raise ValueError(f"data.{key} is for tables, and {source} is not one{hint}.")
     if form == "LIBSVM" and options.missing not in (None, "drop"):
         raise ValueError(f"data.missing is a number, and {source} has no features to fill in.")
     if form == "npz" and len(options.features or ()) > 1:

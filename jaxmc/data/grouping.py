@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxmc.data.dataset import Dataset, find_classes, parse_label
+from jaxmc.data.dataset import Dataset, find_classes, first_appearances, parse_label
 from jaxmc.data.options import ReadOptions
 from jaxmc.data.text import quote
 from jaxmc.models import Label
 
 CHOICES: dict[Label, int] = {1: 1, "true": 1, "yes": 1, 0: 0, -1: 0, "false": 0, "no": 0}
+_NOT_LISTS = "To hold rows out together, name their column in data.subject, not data.group."
 
 
 def make_examples(path: Path, data: Dataset, options: ReadOptions, needs_labels: bool) -> Dataset:
@@ -28,12 +29,11 @@ def make_examples(path: Path, data: Dataset, options: ReadOptions, needs_labels:
     elif "group" in columns:
         data = dataclasses.replace(data, kind="lists")
     if "group" in columns:
-        numbers: dict[Label, int] = {}
-        rows = np.array([numbers.setdefault(name, len(numbers)) for name in columns["group"]])
+        rows = first_appearances(columns["group"])
         data = data.with_columns(row=rows).take(np.argsort(rows, kind="stable"))
     if "incomplete" in columns:
         data = _without_incomplete(path, data)
-    for role in ("weight", "fold"):
+    for role in ("weight", "fold", "subject"):
         if role in columns and (differs := data.varies(role)).any():
             name = _name(data, int(np.argmax(differs)))
             raise ValueError(
@@ -77,7 +77,8 @@ def _with_choices(path: Path, data: Dataset, labels: list[Any], needs_labels: bo
     if bad := [line for line, word in enumerate(words) if word not in CHOICES]:
         raise ValueError(
             f"{path}: {_name(data, bad[0])} has the label {quote(labels[bad[0]])}; mark the "
-            "chosen candidate with 1, and the others with 0. For grades, set data.best_grade."
+            "chosen candidate with 1, and the others with 0. For grades, set data.best_grade. "
+            + _NOT_LISTS
         )
     chosen = [CHOICES[word] for word in words]
     counts = np.add.reduceat(chosen, data.offsets[:-1])
@@ -87,7 +88,7 @@ def _with_choices(path: Path, data: Dataset, labels: list[Any], needs_labels: bo
         name, count = _name(data, data.offsets[wrong[0]]), counts[wrong[0]] or "no"
         raise ValueError(
             f"{path}: {name} has {count} chosen candidates, and needs exactly one. If the labels "
-            "are grades, set data.best_grade."
+            f"are grades, set data.best_grade. {_NOT_LISTS}"
         )
     return dataclasses.replace(data, labels=chosen)
 

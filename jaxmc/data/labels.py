@@ -94,6 +94,29 @@ def parse_labels(
     return cells.spread(values[text] for text in texts), notes
 
 
+def parse_subjects(
+    cells: Spellings, options: ReadOptions, decimal: str = ".", place: str = "the subjects"
+) -> tuple[np.ndarray, list[str]]:
+    """Each cell's text or None, and warnings. 007 and 7 may be two people, so they stay apart.
+
+    >>> parse_subjects(Spellings(["007", " 8", "NA"]), ReadOptions())[0].tolist()
+    ['007', '8', None]
+    """
+    as_text = dataclasses.replace(options, text_labels=True)
+    names, notes = parse_labels(cells, as_text, decimal=decimal, place=place)
+    seen: dict[Label, str] = {}
+    for name in filter(None, dict.fromkeys(names)):
+        number = parse_label(name.replace(decimal, "."))
+        first = seen.setdefault(name.casefold() if isinstance(number, str) else number, name)
+        if first != name:
+            notes.append(
+                f"{WARNING}{quote(first)} and {quote(name)} in {place} count as two subjects; if "
+                "they are one, spell them alike"
+            )
+            break
+    return names, notes
+
+
 def absent(labels: np.ndarray) -> np.ndarray:
     """Where there is no label."""
     return np.equal(labels, np.array(None))

@@ -10,6 +10,7 @@ from jaxmc.models import Label
 
 Column = int | str
 """A table's column by name or by number from 1, or the name of an array in an archive."""
+ROLES = ("label", "id", "weight", "fold", "subject", "group", "alternative", "cost", "sequence")
 _Lines = Annotated[int, "a whole number from 0", Ge(0)]
 _Base = Annotated[int, "0 or 1", Interval(ge=0, le=1)]
 
@@ -22,6 +23,7 @@ class ReadOptions:
     id: Column | None = None
     weight: Column | None = None
     fold: Column | None = None
+    subject: Column | None = None
     group: Column | None = None
     chosen: Column | None = None
     alternative: Column | None = None
@@ -62,8 +64,7 @@ class ReadOptions:
 
     def roles(self) -> dict[str, Column]:
         """The columns that are not features, by key. `chosen` is the label of a candidate."""
-        keys = ("label", "id", "weight", "fold", "group", "alternative", "cost", "sequence")
-        named = {key: getattr(self, key) for key in keys}
+        named = {key: getattr(self, key) for key in ROLES}
         if self.chosen is not None:
             named["label"] = self.chosen
         return {key: column for key, column in named.items() if column is not None}

@@ -1,4 +1,4 @@
-"""The files that hold labels, weights or names for a data file that has no place for them."""
+"""The files of labels, subjects, weights or names for a data file that has no place for them."""
 
 import dataclasses
 import re
@@ -24,26 +24,50 @@ def with_label_file(
     Raises:
         ValueError: naming the file and the cause.
     """
-    file, count = formats.open_file(path, ReadOptions(encoding=options.encoding)), data.x.shape[0]
-    notes: list[str] = []
-    if file.form == "npz":
-        texts = arrays.label_texts(path, file.content)
-    else:
-        texts, notes = _from_table(file, data, options)
-    if len(texts) != count:
-        raise ValueError(f"{path} has {len(texts):,} labels for {count:,} rows of features.")
-    data = data.with_note(*(f"in {path.name}, {note}" for note in file.notes + notes))
+    texts, notes = _read_values(path, "label", data.x.shape[0], data.columns.get("id"), options)
+    data = data.with_note(*notes)
     if data.labels is not None:
         data = data.with_note(f"its own labels give way to those in {path.name}")
     spellings = labels.Spellings(texts)
     return labels.with_labels(data, spellings, options, expected, lambda n: f"{path}, row {n}")
 
 
-def _from_table(
-    file: formats.Opened, data: Dataset, options: ReadOptions
+def with_subjects(data: Dataset, path: Path, options: ReadOptions) -> Dataset:
+    """Adds the subjects in a file that has one for each example, even for those left out."""
+    count = data.examples_in_file or len(data.lengths)
+    ids = None if data.examples_in_file else data.per_example("id")
+    try:
+        texts, notes = _read_values(path, "subject", count, ids, options)
+    except ValueError as error:
+        raise ValueError(f"data.subject_file: {error}") from None
+    names, doubts = labels.parse_subjects(labels.Spellings(texts), options, place=path.name)
+    names = names[data.rows]
+    if (lacking := labels.absent(names)).any():
+        row = data.rows[np.argmax(lacking)]
+        raise ValueError(f"data.subject_file: {path}, row {row}: the subject is missing.")
+    return data.with_columns(subject=np.repeat(names, data.lengths)).with_note(*notes, *doubts)
+
+
+def _read_values(
+    path: Path, role: str, count: int, ids: np.ndarray | None, options: ReadOptions
 ) -> tuple[list[str], list[str]]:
-    """The labels, alone or after an index, and notes. A row too many may be the header."""
-    path, count = file.path, data.x.shape[0]
+    """The `count` labels or subjects in a file, and notes."""
+    file = formats.open_file(path, ReadOptions(encoding=options.encoding))
+    notes: list[str] = []
+    if file.form == "npz":
+        texts = arrays.texts_alone(path, file.content, role)
+    else:
+        texts, notes = _from_table(file, role, count, ids, options)
+    if len(texts) != count:
+        raise ValueError(f"{path} has {len(texts):,} {role}s for {count:,} rows of features.")
+    return texts, [f"in {path.name}, {note}" for note in file.notes + notes]
+
+
+def _from_table(
+    file: formats.Opened, role: str, count: int, ids: np.ndarray | None, options: ReadOptions
+) -> tuple[list[str], list[str]]:
+    """The values, alone or after an index, and notes. A row too many may be the header."""
+    path = file.path
     # Spaces are part of a label, and the count of rows tells whether there is a header.
     separator: Any = layout.find_separator(path, file.content) if file.form != "Parquet" else ","
     plain = ReadOptions(
@@ -52,7 +76,7 @@ def _from_table(
     table = formats.open_table(file, plain, ())
     if table.width > 2:
         raise ValueError(
-            f"{path} has {table.width} columns; give one label a line, perhaps after an id."
+            f"{path} has {table.width} columns; give one {role} a line, perhaps after an id."
         )
     blocks = list(table.blocks([], list(range(table.width))))
     columns = [[clean(c) for block in blocks for c in block.texts[n]] for n in range(table.width)]
@@ -63,7 +87,7 @@ def _from_table(
         is_label = first in others or all(map(cells.decimal_marks, names))
         if is_label and names[0] and not options.header:
             raise ValueError(
-                f"{path} has {count + 1:,} labels for {count:,} rows of features. If the first, "
+                f"{path} has {count + 1:,} {role}s for {count:,} rows of features. If the first, "
                 f"{quote(first)}, is a header, set data.header = true."
             )
         notes.append(f"{quote(first)} is taken for a header")
@@ -72,15 +96,15 @@ def _from_table(
     if names and is_label_name(names[0]) and not is_label_name(names[-1]):
         columns.reverse()
     if table.width == 2:
-        _require_order(path, columns[0], data)
+        _require_order(path, columns[0], ids)
     return columns[-1], notes
 
 
-def _require_order(path: Path, ids: list[str], data: Dataset) -> None:
-    """Labels are matched by position, which the ids beside them must not contradict."""
+def _require_order(path: Path, ids: list[str], known: np.ndarray | None) -> None:
+    """Values are matched by position, which the ids beside them must not contradict."""
     if len(set(ids)) < len(ids) / 2:
         raise ValueError(f"{path}: its lines have two values, and neither is an id; give one.")
-    own = data.columns["id"].tolist() if "id" in data.columns else ids
+    own = ids if known is None else known.tolist()
     if own != ids and set(own) == set(ids):
         raise ValueError(f"{path}: its ids are in another order than the features'; sort both.")
 

@@ -51,7 +51,7 @@ def parse_table(
             _check_guesses(body, y)
     if expected is None and options.features is None:
         _take_out_counters(body)
-    columns = {role: body.column(role) for role in plan.roles if role != "label"}
+    columns = {role: body.column(role, expected is None) for role in plan.roles if role != "label"}
     x, names = _features(body, is_training=expected is None)
     if body.incomplete.any():
         columns["incomplete"] = body.incomplete
@@ -180,11 +180,11 @@ class _Body:
             "or data.categorical"
         )
 
-    def _lacking(self, absent: Any, column: int) -> None:
+    def _lacking(self, absent: Any, column: int, what: str = "the value") -> None:
         if self.options.missing == "drop":
             self.incomplete |= absent
         elif np.any(absent):
-            self.refuse(int(np.argmax(absent)), column, f"the value is missing; {DROP}")
+            self.refuse(int(np.argmax(absent)), column, f"{what} is missing; {DROP}")
 
     def labels(
         self, column: int, known: Collection[Label] = (), optional: bool = False
@@ -197,7 +197,7 @@ class _Body:
             self._lacking(labels.absent(values), column)
         return values
 
-    def column(self, role: str) -> np.ndarray:
+    def column(self, role: str, is_training: bool) -> np.ndarray:
         column = self.plan.roles[role]
         if role in _NUMERIC_ROLES:
             values = self.amounts[role]
@@ -207,6 +207,14 @@ class _Body:
             return values
         if role in ("fold", "alternative"):
             return self.labels(column)
+        if role == "subject":
+            values, notes = labels.parse_subjects(
+                self.texts[column], self.options, self.table.decimal, self._name(column)
+            )
+            self.plan.notes.extend(notes)
+            if is_training:
+                self._lacking(labels.absent(values), column, "data.subject")
+            return values
         # These stay text, since 007 and 7 may be two names.
         if role == "id":
             return self.verbatim[column]

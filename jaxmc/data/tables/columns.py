@@ -246,7 +246,8 @@ def _plan_training(
         if column not in each and ids.has_id_name(table, column):
             plan.notes.append(
                 f"{WARNING}{quote(plan.names[column])} is named like an id, but is a feature since "
-                "its values repeat; name it in data.ignore, data.categorical or data.features"
+                "its values repeat; name it in data.subject, data.ignore, data.categorical or "
+                "data.features"
             )
     used = {feature.column for feature in plan.features}
     added = each if plan.features else sorted({*free, *each})
@@ -257,9 +258,13 @@ def _plan_training(
     ]
     if not plan.features:
         raise ValueError(f"{table.path}: no column is left for features; see data.separator.")
-    if any(feature.column == plan.roles.get("label") for feature in plan.features):
-        name = quote(plan.names[plan.roles["label"]])
-        raise ValueError(f"{table.path}: {name} is {options.key('label')}, and also a feature.")
+    for role in ("label", "subject"):
+        if any(feature.column == plan.roles.get(role) for feature in plan.features):
+            name = quote(plan.names[plan.roles[role]])
+            raise ValueError(f"{table.path}: {name} is {options.key(role)}, and also a feature.")
+    if "subject" in plan.roles and plan.roles["subject"] == plan.roles.get("label"):
+        name = quote(plan.names[plan.roles["subject"]])
+        raise ValueError(f"{table.path}: {name} is data.subject, and also {options.key('label')}.")
 
 
 def _holds_classes(table: Table, column: int, expected: Expected) -> bool:

@@ -16,6 +16,10 @@ _DATA_SETS = ("data.train", "data.test", "data.validation")
 # Keys for which "nearest valid key" would be the wrong advice.
 _REFUSED = {
     "sweep": "name a key to sweep, as in --config.sweep.model.C=0.1,1",
+    **dict.fromkeys(
+        ("data.groups", "loo.groups", "loo.group", "select.groups"),
+        "data.subject names the column of the groups that are held out together",
+    ),
     "model.scale": 'it is a parameter of model.loss = "max_ent"; data.scale scales the features',
     "solver.optimizer": 'it needs solver.method = "primal"',
     "solver.learning_rate": 'it needs solver.method = "primal" and an optimiser that has one',

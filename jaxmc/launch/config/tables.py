@@ -100,6 +100,7 @@ class DataConfig(ReadOptions, _Sources, Table):
     test_labels: File | None = None
     validation_labels: File | None = None
     weight_file: File | None = None
+    subject_file: File | None = None
     feature_names: list[str] | File | None = None
     scale: scaling.Method = "none"
     intercept: bool = True
@@ -205,9 +206,10 @@ class SelectConfig(Table):
     C: list[Positive] | None = None
     norm_order: list[_NormOrder] | None = None
     folds: _FromTwo | Literal["data"] | None = None
-    metric: Literal["error", "balanced_error"] = "error"
+    metric: Literal["error", "balanced_error", "log_loss"] = "error"
     refine: bool = True
     need: Literal["predictions", "estimates"] = "predictions"
+    outer: _FromTwo | Literal["data"] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -239,8 +241,10 @@ RIVALS = [
     ("model.C", "model.lam"),
     ("data.label", "data.chosen"),
     ("data.weight", "data.weight_file"),
+    ("data.subject", "data.subject_file"),
     ("data.test", "data.test_rows"),
     ("select.folds", "data.validation", "data.validation_rows"),
+    ("select.outer", "data.validation", "data.validation_rows"),
 ]
 
 
@@ -303,8 +307,8 @@ class Config(Table):
         if model.regularizer != "block_norm":
             self._check_regularizer()
         given = {f"data.{key}" for key in data.to_table()}
-        if self.experiment == "select" and self.select.folds is not None:
-            given.add("select.folds")
+        if self.experiment == "select":
+            given |= {f"select.{key}" for key in self.select.to_table()}
         for rivals in RIVALS:
             if len(both := [key for key in rivals if key in given]) > 1:
                 raise ValueError(f"{both[0]} and {both[1]} are both set; keep one.")
@@ -325,7 +329,7 @@ class Config(Table):
                 )
 
     def _check_synthetic(self, given: set[str]) -> None:
-        for key in ("train_folds", "test_folds", "weight_file", "feature_names"):
+        for key in ("train_folds", "test_folds", "weight_file", "subject_file", "feature_names"):
             if f"data.{key}" in given:
                 raise ValueError(f"data.{key} is for a file, and data.train is synthetic.")
         for key in ("num_classes", "num_rows", "test_rows", "validation_rows"):
@@ -342,6 +346,15 @@ class Config(Table):
         """Whether it is a selection by leave-one-out."""
         other = self.select.folds or self.data.validation or self.data.validation_rows
         return self.experiment == "select" and not other
+
+    @property
+    def has_subjects(self) -> bool:
+        return self.data.subject is not None or self.data.subject_file is not None
+
+    @property
+    def holds_out_folds(self) -> bool:
+        """Whether those of `data.fold` are held out in turn."""
+        return self.experiment == "select" and "data" in (self.select.folds, self.select.outer)
 
     def defaults(self, name: str) -> dict[str, Any]:
         """The defaults of a table's keys, for this experiment, loss and kernel."""

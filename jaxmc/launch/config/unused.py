@@ -14,7 +14,8 @@ _THEORY = ("expected_risk", "hinge_limit", "consistency", "complexity")
 _FOR_PREDICTION = {"test", "test_labels", "test_folds", *vars(ReadOptions())} - {"cost"}
 _RANKING = 'a ranking takes "scores", unless that is "estimates"'
 _BY_GROUP = (
-    'To hold groups out, use experiment = "select" with select.folds = "data", or data.test_folds'
+    'To hold groups out, name their column in data.subject, or set select.folds = "data" or '
+    "data.test_folds"
 )
 
 # Keys or whole tables with spaces between, whether they go unused, and why.
@@ -62,7 +63,8 @@ def _by_experiment(config: Config) -> _Rules:
     yield "loo.need", name == "audit" and config.loo.need == "scores", _RANKING
     yield "loo.max_seconds", config.loo.need == "estimates", "estimates make no refit"
     one_by_one = "rows are left out one by one, while the rest of their group stays in"
-    yield "data.fold", config.leaves_out or config.selects_by_rows, f"{one_by_one}. {_BY_GROUP}"
+    by_rows = (config.leaves_out or config.selects_by_rows) and not config.has_subjects
+    yield "data.fold", by_rows and not config.holds_out_folds, f"{one_by_one}. {_BY_GROUP}"
 
 
 def _by_other_keys(config: Config) -> _Rules:
@@ -75,8 +77,7 @@ def _by_other_keys(config: Config) -> _Rules:
     yield "bounds", model.regularizer != "block_norm", "the risk bounds are for the block norm"
     has_bounds = config.bounds.risk or name == "complexity"
     yield "bounds.delta bounds.draws", not has_bounds, "bounds.risk is false"
-    by_folds = name == "select" and config.select.folds == "data"
-    is_split = by_folds or data.train_folds or data.test_folds
+    is_split = config.holds_out_folds or data.train_folds or data.test_folds
     yield "data.fold", not is_split, f"nothing is split by it. {_BY_GROUP}"
     is_plain = model.loss == "max_ent" and not model.parameters["margin"]
     yield "model.class_cost data.cost", is_plain, "costs scale model.margin, which is 0"
@@ -94,7 +95,7 @@ def _by_files(config: Config, datasets: Mapping[str, Dataset]) -> _Rules:
         keys = "bounds" if _is_random(config, with_bounds=False) else "bounds seed"
         yield keys, True, f"the risk bounds are for rows, and data.train holds {kind}"
     forms = [dataset.form for dataset in datasets.values()]
-    forms += ["CSV"] * any(key.endswith("_labels") for key in config.paths())
+    forms += ["CSV"] * any(key.endswith(("_labels", "subject_file")) for key in config.paths())
     has_text = data.weight_file or isinstance(data.feature_names, str)
     for key, needed in files.unused_keys(data, forms).items():
         yield f"data.{key}", not (key == "encoding" and has_text), f"no file is {needed}"
@@ -110,7 +111,7 @@ def _is_random(config: Config, with_bounds: bool | None) -> bool:
         or data.label_noise
         or name in ("expected_risk", "complexity")
         or (config.leaves_out and isinstance(config.loo.rows, int))
-        or (name == "select" and isinstance(config.select.folds, int))
+        or (name == "select" and int in (type(config.select.folds), type(config.select.outer)))
         or (name not in _THEORY and with_bounds)
         or (config.solver.optimizer and optimizers.is_random(config.solver.optimizer))
     )

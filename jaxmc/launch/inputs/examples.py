@@ -59,6 +59,11 @@ class Examples:
         weights = self.data.per_example("weight")
         return np.ones(len(self)) if weights is None else weights
 
+    @functools.cached_property
+    def subjects(self) -> np.ndarray | None:
+        """(n,) numbers from 0, if the data name any."""
+        return self.data.numbered("subject")
+
     def arrange(self, x: Any) -> Any:
         """What the library takes for these features of each line."""
         return x
@@ -90,7 +95,7 @@ class Examples:
         """The first columns of a table of the examples."""
         data = self.data
         has_ids = "id" in data.columns and not data.varies("id").any()
-        roles = ["group", *["id"] * has_ids, "weight"]
+        roles = ["group", *["id"] * has_ids, "subject", "weight"]
         columns = {"row": data.rows} | {r: data.per_example(r) for r in roles if r in data.columns}
         return columns if data.labels is None else columns | {"label": self.labels()}
 

@@ -74,7 +74,8 @@ def read_inputs(config: Config) -> Inputs:
     for key, data in datasets.items():
         if "weight" in data.columns and not data.columns["weight"].any():
             raise ValueError(f"data.{key}: every weight is zero.")
-        datasets[key] = data if key == "train" else check_labels(key, data, classes)
+        if key != "train":
+            datasets[key] = _with_shared_subjects_noted(check_labels(key, data, classes), train)
     return Inputs(sampling.with_label_noise(config, datasets), classes, columns)
 
 
@@ -85,6 +86,16 @@ def notes(datasets: dict[str, Dataset]) -> list[str]:
         for key, data in datasets.items()
         for note in dict.fromkeys(data.notes)
     ]
+
+
+def _with_shared_subjects_noted(data: Dataset, train: Dataset) -> Dataset:
+    own, trained = (each.columns.get("subject", ()) for each in (data, train))
+    if not (shared := set(own).intersection(trained)):
+        return data
+    return data.with_note(
+        f"{WARNING}{len(shared):,} of its subjects, such as {quote(min(shared))}, are in "
+        "data.train too, so its error is not that on new subjects"
+    )
 
 
 def _means(train: Dataset) -> np.ndarray | None:
@@ -134,6 +145,8 @@ def _read_training(table: DataConfig, is_gram: bool) -> tuple[Dataset, precomput
         columns = precomputed.Columns(np.arange(size, dtype=np.int32), size)
     if table.weight_file is not None:
         data = side_files.with_weights(data, Path(table.weight_file), table.encoding)
+    if table.subject_file is not None:
+        data = side_files.with_subjects(data, Path(table.subject_file), table)
     if (names := table.feature_names) is not None:
         if data.header or is_gram:
             raise ValueError("data.feature_names is for features in LIBSVM files and archives.")

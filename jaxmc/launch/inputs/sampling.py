@@ -12,7 +12,7 @@ from jaxmc.data.dataset import Dataset, class_indices, find_classes
 from jaxmc.launch.config import Config
 from jaxmc.models import Label
 
-_STREAMS = ("classes", "order", "train", "validation")
+_STREAMS = ("classes", "order", "train", "validation", "subjects")
 
 
 def generate(config: Config) -> dict[str, Dataset]:
@@ -45,19 +45,29 @@ def draw(config: Config, datasets: dict[str, Dataset]) -> dict[str, Dataset]:
     sizes = _held_out(config, len(train.lengths))
     if not sizes and table.num_rows is None:
         return datasets
-    order, drawn = _even_order(train, _generator(config, "order")), {}
+    order = even = _even_order(train, _generator(config, "order"))
+    subjects, drawn = train.numbered("subject"), {}
+    if subjects is not None and sizes:
+        turn = _generator(config, "subjects").permutation(subjects.max() + 1)
+        order = order[np.argsort(turn[subjects[order]], kind="stable")]
     for part, size in sizes.items():
         if part in datasets:
             raise ValueError(f"data.{part}_rows is set, and the folds give {part} rows already.")
         if size >= len(order):
             raise ValueError(f"data.{part}_rows takes {size} of {len(order)} rows, leaving none.")
-        lines = train.lines_of(np.sort(order[-size:]))
+        cut = len(order) - size
+        if subjects is not None:
+            cut = int(np.argmax(subjects[order] == subjects[order[cut]]))
+            if not cut:
+                raise ValueError(f"data.{part}_rows takes whole subjects, and so leaves none.")
+        lines = train.lines_of(np.sort(order[cut:]))
         drawn[part] = dataclasses.replace(train.take(lines), notes=())
-        order = order[:-size]
+        order = order[:cut]
     if (table.num_rows or 0) > len(order):
         raise ValueError(
             f"data.num_rows is {table.num_rows}, and {len(order)} are there to train on."
         )
+    order = even[np.isin(even, order)]
     kept_lines = train.lines_of(np.sort(order[: table.num_rows]))
     return datasets | {"train": train.take(kept_lines)} | drawn
 
