@@ -24,6 +24,13 @@ class Fit:
     solution: Solution
     loo: LeaveOneOut | None
 
+    def __post_init__(self) -> None:
+        if self.loo is not None and self.loo.groups is not None:
+            raise ValueError(
+                "Zhang's bounds are about leaving out one row, but this result left out groups: "
+                "pass one of leave_one_out without groups=, or none"
+            )
+
     def need_strong_convexity(self) -> None:
         need(self.problem.block_normed, "Zhang's bounds take no regularizer but the block norm")
         need(

@@ -13,14 +13,16 @@ from jax.typing import ArrayLike
 from jaxmc import _inputs, _names
 from jaxmc._numerics.rounding import is_double
 from jaxmc.loo._demotion import demoted
+from jaxmc.loo._groups import GroupReader, checked_groups, warn_of_lone_classes
 from jaxmc.loo._journal import Journal, Record, Send
 from jaxmc.loo._lanes import in_chunks, one_blas_thread
 from jaxmc.loo._ledger import STAGE_NAMES, Ledger
 from jaxmc.loo._questions import Questions
 from jaxmc.loo._refit import require_convexity, require_uniqueness, resolve, resolve_score_tol
+from jaxmc.loo._removals import Reader, RemovalLedger, Removals
 from jaxmc.loo._result import LeaveOneOut, summarize
 from jaxmc.loo._stages import STAGES
-from jaxmc.loo._stages._base import Options, Pass, Run, Stage
+from jaxmc.loo._stages._base import Options, Pass, Run, SetRun, Stage
 from jaxmc.problems import Certificate, Problem
 from jaxmc.problems._promotion import has_double, promoted
 from jaxmc.solvers import Solution, Solver, Status, _loop
@@ -30,6 +32,7 @@ _POLISH = 0.1
 # The share of it that a promoted problem leaves for rounding its results to float32.
 _ROUNDING = 0.01
 NEEDS = ("scores", "predictions", "estimates")
+Closed = Callable[[np.ndarray], Any]
 
 
 def leave_one_out(
@@ -37,6 +40,7 @@ def leave_one_out(
     solution: Solution | None = None,
     *,
     rows: Any = None,
+    groups: Any = None,
     need: str = "scores",
     score_tol: ArrayLike | None = None,
     solver: Solver | None = None,
@@ -54,6 +58,8 @@ def leave_one_out(
         problem: from `make_problem`.
         solution: a start for the full solution, which is polished as far as screening needs.
         rows: the indices to leave out, one at a time; by default all.
+        groups: a number or text for each row of the problem. Each of `rows` is then scored by the
+            fit without its whole group. `jaxmc.loo.folds` makes groups for k folds.
         need: "scores" certifies each row's prediction, and each difference of its scores to
             within `score_tol`. "predictions" certifies the prediction alone, which is faster.
             "estimates" makes no refit: it estimates the scores, with true but wide bounds.
@@ -68,12 +74,14 @@ def leave_one_out(
             work over devices.
 
     Warns:
-        UserWarning: if rows stay uncertified in float32 with x64 off.
+        UserWarning: if rows stay uncertified in float32 with x64 off, or if a class lies in one
+            group only.
     """
     loo = leave_out_quietly(
         problem,
         solution,
         rows=rows,
+        groups=groups,
         need=need,
         score_tol=score_tol,
         solver=solver,
@@ -82,6 +90,8 @@ def leave_one_out(
         progress=progress,
         journal=journal,
     )
+    if groups is not None:
+        warn_of_lone_classes(problem, checked_groups(problem, groups), loo.rows)
     left = np.count_nonzero(~loo.certified & ~loo.converged)
     if left and not (loo.timed_out or is_double(problem.dtype) or has_double()):
         _names.warn(f"{left} rows are not certified: {undecided()}")
@@ -103,6 +113,7 @@ def leave_out_quietly(
     solution: Solution | None = None,
     *,
     rows: Any = None,
+    groups: Any = None,
     need: str = "scores",
     score_tol: ArrayLike | None = None,
     solver: Solver | None = None,
@@ -116,10 +127,11 @@ def leave_out_quietly(
         raise ValueError("leave_one_out cannot be traced: under jit or vmap use jaxmc.loo.refit")
     deadline = time.monotonic() + _checked_seconds(max_seconds)
     rows = _checked_rows(rows, problem.num_rows)
+    groups = None if groups is None else checked_groups(problem, groups)
     require_need(need)
     given, problem = problem, promoted(problem)
     score_tol = np.asarray(resolve_score_tol(problem, score_tol))
-    asked = float(score_tol) if need == "scores" else np.inf
+    asked = float(score_tol)
     if problem is not given:
         score_tol = np.asarray((1 - _ROUNDING) * score_tol)
     journal = journal or Journal()
@@ -140,9 +152,13 @@ def leave_out_quietly(
     estimates, deadline = not refits or max_seconds is not None, deadline if refits else np.inf
     options = Options(method, score_tol, max_steps, share_work, estimates, refits, deadline)
     distinct, index = np.unique(rows, return_inverse=True)
-    ledger = _leave_out(problem, full, options, distinct, np.bincount(index), journal, progress)
+    copies = np.bincount(index)
+    ledger = _leave_out(problem, full, options, distinct, groups, copies, journal, progress)
     loo = summarize(problem, ledger, index, rows, solution, need)
-    return loo if problem is given else demoted(loo, given, problem, asked)
+    loo = dataclasses.replace(loo, score_tol=asked, groups=None if groups is None else groups[rows])
+    if problem is given:
+        return loo
+    return demoted(loo, given, problem, asked if need == "scores" else np.inf)
 
 
 def require_need(need: str) -> None:
@@ -175,31 +191,75 @@ def polish(
     return solution, full
 
 
-def settle(run: Run, closed: Callable[[np.ndarray], Any] = len) -> None:
-    """Closes every question of the run, and calls `closed` with their positions as it goes."""
-    ledger, options = run.ledger, run.options
+def solve_removals(
+    problem: Problem,
+    full: Certificate,
+    removals: Removals,
+    reader: Reader,
+    *,
+    solver: Solver | None = None,
+    max_steps: ArrayLike | None = None,
+    deadline: float = np.inf,
+    closed: Closed = len,
+    set_ups: dict[Any, Any] | None = None,
+) -> RemovalLedger:
+    """Gives the reader balls of the solution without each set, until it wants no more of them.
+
+    A removal also ends at the rounding floor, at `max_steps` or at the deadline, which is by
+    `time.monotonic`. So the reader must judge for itself what it has in the end.
+
+    Args:
+        problem: in the precision to work in.
+        full: its certificate from `polish`.
+        closed: called in this thread with the positions of removals, as they end.
+        set_ups: a dict in which calls on the same `problem` and `full` keep what they share.
+    """
+    method, max_steps = resolve(problem, solver, max_steps)
+    share_work = solver is None and bool(np.isfinite(np.asarray(full.loss_gap)))
+    options = Options(method, np.array(np.inf), max_steps, share_work, deadline=deadline)
+    ledger = RemovalLedger(reader, len(removals.sizes))
+    run = SetRun(problem, full, options, removals, ledger, {} if set_ups is None else set_ups)
+    settle([(run, closed)])
+    return ledger
+
+
+def settle(runs: list[tuple[Run, Closed]]) -> None:
+    """Closes every question of some runs with the same options. As it goes, it calls each run's
+    function with the positions of those that it has closed."""
+    options = runs[0][0].options
     stages = [stage for stage in STAGES if options.refits or not stage.refits]
+    left = [stages] * len(runs)
     with one_blas_thread():
         if np.isfinite(options.deadline):
             # Every row needs its estimate before the time goes to refits.
-            used = _sweep(run, [stage for stage in stages if not stage.refits], closed)
-            stages, ledger.hurried = [stage for stage in stages if stage not in used], True
-            if np.isfinite(options.score_tol):
-                loose = options._replace(score_tol=np.full_like(options.score_tol, np.inf))
-                with ledger.predictions_first():
-                    _sweep(dataclasses.replace(run, options=loose), stages, closed)
-        _sweep(run, stages, closed)
-    if ledger.is_open.any():
-        ledger.cut_short[ledger.is_open] = time.monotonic() >= options.deadline
-        closed(ledger.close(np.flatnonzero(ledger.is_open)))
+            screens = [stage for stage in stages if not stage.refits]
+            used = [_sweep(run, screens, closed) for run, closed in runs]
+            left = [[stage for stage in stages if stage not in done] for done in used]
+            for (run, closed), rest in zip(runs, left, strict=True):
+                if run.questions.own_rows:
+                    _hurry(run, rest, closed)
+        for (run, closed), rest in zip(runs, left, strict=True):
+            _sweep(run, rest, closed)
+            if (ledger := run.ledger).is_open.any():
+                ledger.cut_short[ledger.is_open] = time.monotonic() >= options.deadline
+                closed(ledger.close(np.flatnonzero(ledger.is_open)))
 
 
-def _sweep(run: Run, stages: list[Stage], closed: Callable[[np.ndarray], Any]) -> list[Stage]:
+def _hurry(run: Run, stages: list[Stage], closed: Closed) -> None:
+    """Certifies the predictions of single rows, before any time goes to their scores."""
+    run.ledger.hurried, options = True, run.options
+    if np.isfinite(options.score_tol):
+        loose = options._replace(score_tol=np.full_like(options.score_tol, np.inf))
+        with run.ledger.predictions_first():
+            _sweep(dataclasses.replace(run, options=loose), stages, closed)
+
+
+def _sweep(run: Run, stages: list[Stage], closed: Closed) -> list[Stage]:
     """Runs those of the stages that apply, and returns them."""
     used = []
     for stage in stages:
         # Without these two kinds, some row would have no bound or no estimate.
-        essential = stage is STAGES[0] or (stage.guesses and not stage.refits)
+        essential = stage.name == STAGES[0].name or (stage.guesses and not stage.refits)
         deadline = np.inf if essential else run.options.deadline
         start = time.monotonic()
         if run.ledger.is_open.any() and start < deadline and stage.applies(run):
@@ -237,6 +297,7 @@ def _leave_out(
     full: Certificate,
     options: Options,
     rows: np.ndarray,
+    groups: np.ndarray | None,
     copies: np.ndarray,
     journal: Journal,
     progress: Callable[[int, int], Any] | None,
@@ -262,28 +323,78 @@ def _leave_out(
             )
         receive(record, earlier=True)
     pending = rows[ledger.is_open]
+    groups = np.arange(problem.num_rows) if groups is None else groups
+    is_alone = np.bincount(groups)[groups] == 1
 
     def work(share: slice, device: Any, send: Send) -> None:
-        if not len(own := pending[share]):
+        own = pending[np.isin(groups[pending], np.unique(groups[pending])[share])]
+        if not len(own):
             return
-        placed = (problem, full) if device is None else jax.device_put((problem, full), device)
-        own_ledger = Ledger(problem, own, options.score_tol)
-        run = Run(placed[0], placed[1], options, Questions.leaving_out(own), own_ledger)
-        index = np.searchsorted(rows, own)
+        placed, start = (
+            (problem, full) if device is None else jax.device_put((problem, full), device)
+        )
+        runs = []
+        if len(some := own[is_alone[own]]):
+            runs.append(_row_run(placed, start, options, some, resumed(some), send))
+        if len(some := own[~is_alone[own]]):
+            runs.append(_group_run(placed, start, options, some, groups, resumed(some), send))
+        settle(runs)
+
+    def resumed(own: np.ndarray) -> Ledger:
+        """A ledger of some pending rows, with what an earlier attempt had found of them."""
+        own_ledger, index = Ledger(problem, own, options.score_tol), np.searchsorted(rows, own)
         if len(begun := np.flatnonzero(ledger.cut_short[index])):
             own_ledger.enter(begun, ledger.record(index[begun]))
             own_ledger.cut_short[:] = False
-
-        def report(index: np.ndarray) -> None:
-            seconds, own_ledger.seconds = own_ledger.seconds, np.zeros_like(own_ledger.seconds)
-            send({"rows": own[index], "stage_seconds": seconds} | own_ledger.record(index))
-
-        settle(run, report)
+        return own_ledger
 
     journal.run(work, receive)
     if ledger.is_open.any():
         raise ValueError(f"the journal's run left {ledger.is_open.sum()} rows undone")
     return ledger
+
+
+def _row_run(
+    problem: Problem,
+    full: Certificate,
+    options: Options,
+    rows: np.ndarray,
+    ledger: Ledger,
+    send: Send,
+) -> tuple[Run, Closed]:
+    def report(index: np.ndarray) -> None:
+        send({"rows": rows[index], "stage_seconds": _taken(ledger)} | ledger.record(index))
+
+    return Run(problem, full, options, Questions.leaving_out(rows), ledger), report
+
+
+def _group_run(
+    problem: Problem,
+    full: Certificate,
+    options: Options,
+    rows: np.ndarray,
+    groups: np.ndarray,
+    ledger: Ledger,
+    send: Send,
+) -> tuple[Run, Closed]:
+    """A group's rows are reported together, once it has ended."""
+    chosen = np.unique(groups[rows])
+    scored = Removals.of_groups(groups[rows], chosen)
+    reader = GroupReader(problem, full, rows, scored, ledger, options.score_tol)
+    sets = RemovalLedger(reader, len(chosen))
+
+    def report(ended: np.ndarray) -> None:
+        index, late = scored.members(ended), scored.members(ended[sets.cut_short[ended]])
+        ledger.cut_short[late] = ledger.is_open[late]
+        send({"rows": rows[index], "stage_seconds": _taken(sets)} | ledger.record(index))
+
+    return SetRun(problem, full, options, Removals.of_groups(groups, chosen), sets), report
+
+
+def _taken(ledger: Ledger | RemovalLedger) -> np.ndarray:
+    """Each stage's time since the last call."""
+    seconds, ledger.seconds = ledger.seconds, np.zeros_like(ledger.seconds)
+    return seconds
 
 
 def _checked_seconds(max_seconds: Any) -> float:

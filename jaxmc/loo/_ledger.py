@@ -28,6 +28,8 @@ STAGE_NAMES = (
     "class_estimate",
     "class_refit",
     "pair_refit",
+    "rough_fit",
+    "shared_descent",
 )
 _NOT_DETAILS = {"rows", "device", "converged", "refitted", "stage", "estimate"}
 _NOT_DETAILS |= {"cut_short", "stage_seconds", *Ball._fields, *Reading._fields}
@@ -78,18 +80,21 @@ class Ledger:
             key = -np.asarray(self._problem.weights)[self._scored[index]] / self.cost(index)
         return index[np.argsort(key, kind="stable")]
 
+    def leads(self, index: np.ndarray) -> np.ndarray:
+        """About how far each estimate is from a tie."""
+        details = self._balls.reading.details
+        if "margin" in details:
+            return abs(details["margin"][index])
+        scores, mask = self.estimates(index), getattr(self._problem, "mask", None)
+        if mask is not None:
+            scores = np.where(np.asarray(mask)[self._scored[index]], scores, -np.inf)
+        return np.diff(np.sort(scores)[:, -2:])[:, 0]
+
     def cost(self, index: np.ndarray) -> np.ndarray:
         """A refit shrinks its ball by some factor a step, until the estimate's lead exceeds it."""
-        reading = self._balls.reading
-        if "margin" in reading.details:
-            lead = abs(reading.details["margin"][index])
-        else:
-            scores, mask = self.estimates(index), getattr(self._problem, "mask", None)
-            if mask is not None:
-                scores = np.where(np.asarray(mask)[self._scored[index]], scores, -np.inf)
-            lead = np.diff(np.sort(scores)[:, -2:])[:, 0]
+        errors = np.minimum(self._balls.reading.score_error[index], 1e30)
         with np.errstate(all="ignore"):
-            return 1 + np.log1p(np.minimum(reading.score_error[index], 1e30) / lead)
+            return 1 + np.log1p(errors / self.leads(index))
 
     @contextlib.contextmanager
     def predictions_first(self) -> Iterator[None]:

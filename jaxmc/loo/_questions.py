@@ -1,4 +1,4 @@
-"""What the engine is asked: a row's scores under the solution without some rows."""
+"""The questions of leave-one-out: a row's scores under the solution without it."""
 
 from typing import Any, NamedTuple, Self
 
@@ -6,12 +6,12 @@ import numpy as np
 
 
 class Questions(NamedTuple):
-    """The first axis runs over questions."""
+    """The first axis runs over questions. `Removals` are those about sets, or about other rows."""
 
     removed: Any
-    """(questions, m): the rows whose weight goes to zero. A smaller set repeats one of its rows."""
+    """(questions, 1): the row whose weight goes to zero."""
     scored: Any
-    """(questions,): the row whose scores are wanted."""
+    """(questions,): the same row."""
 
     @classmethod
     def leaving_out(cls, rows: np.ndarray) -> Self:
@@ -21,7 +21,7 @@ class Questions(NamedTuple):
     @property
     def own_rows(self) -> bool:
         """Whether each removes one row, and scores that same row."""
-        return self.removed.shape[1] == 1 and np.array_equal(self.removed[:, 0], self.scored)
+        return True
 
     def take(self, index: Any) -> Self:
         return type(self)(self.removed[index], self.scored[index])

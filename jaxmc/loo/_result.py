@@ -7,9 +7,11 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxmc import _names
 from jaxmc._numerics.pytree import register_variant
 from jaxmc._rates import error_rate
 from jaxmc.loo._ledger import STAGE_NAMES, Ledger
+from jaxmc.loo._probabilities import Link, held_out_probabilities
 from jaxmc.losses._base import relative_scores
 from jaxmc.problems import FlatProblem, Problem, Reading
 from jaxmc.problems.flat._certificate import violation_rounding
@@ -65,6 +67,33 @@ class LeaveOneOut:
     """The times in `stage_summary`, by `stage_index`."""
     timed_out: bool = dataclasses.field(default=False, kw_only=True)
     """Whether `max_seconds` left some rows short of their need."""
+    groups: np.ndarray | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    """With `groups=`, each row's group, numbered from 0 in sorted order. W^k is then the solution
+    without that whole group."""
+    score_tol: float = dataclasses.field(default=np.inf, kw_only=True, repr=False)
+    """The one that was given, or its default, whatever the need."""
+    link: Link | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    """What `probabilities` needs of the problem."""
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        """(rows, c) held-out class probabilities, as `jaxmc.probabilities` gives them for `scores`.
+        For sequences the (rows, T, c) marginals, with 0 at the padding.
+
+        Raises:
+            ValueError: if the loss has no probabilities.
+
+        Warns:
+            UserWarning: if some rows' scores are not certified to `score_tol`.
+        """
+        values = held_out_probabilities(self)
+        if rough := np.count_nonzero(~(np.asarray(self.score_error) <= self.score_tol)):
+            _names.warn(
+                f"the probabilities of {rough:,} of {len(self.rows):,} rows may be far off: their "
+                f"score_error is above {self.score_tol:g}, and up to {np.max(self.score_error):.3g}"
+                '. Run leave_one_out to its end with need="scores" to certify them.'
+            )
+        return values
 
     @property
     def stage(self) -> np.ndarray:
@@ -176,6 +205,7 @@ def summarize(
         "stage_seconds": ledger.seconds,
         "timed_out": bool(ledger.cut_short.any()),
         "solution": solution,
+        "link": Link.of(problem, rows),
     }
     for name in ("score_error", "loss_error", "distance_error"):
         fields[name] = np.where(np.isnan(fields[name]), np.inf, fields[name])

@@ -127,7 +127,11 @@ def probabilities(model: Model, x: Any, mask: Any = None) -> jax.Array:
             "This model was fitted with costs and a margin, and the formula for probabilities "
             "holds only for unit costs or margin 0. Refit with either, or use scores()."
         )
-    values = _masked_scores(model, x, mask)
+    return probabilities_of(_masked_scores(model, x, mask), loss)
+
+
+def probabilities_of(values: jax.Array, loss: MaxEnt) -> jax.Array:
+    """From scores that are -inf for a class that is no candidate."""
     absent = values == -jnp.inf  # It must not meet the scale, whose derivative would be NaN.
     logits = jnp.where(absent, -jnp.inf, jnp.where(absent, 0, values) * loss.scale)
     log_pi = jax.nn.log_softmax(logits)

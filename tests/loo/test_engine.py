@@ -6,37 +6,40 @@ import pytest
 from reference import ACCURACY, exact_solver, make_case, spread
 
 import jaxmc
-from jaxmc.loo import Journal, _driver, _refit
-from jaxmc.loo._ledger import Ledger
-from jaxmc.loo._questions import Questions
-from jaxmc.loo._stages._base import Options, Run
+from jaxmc.loo import Journal, _driver
+from jaxmc.loo._removals import Reader, Removals
+
+
+class Keeper(Reader):
+    """Keeps every ball, and wants a radius for each removal."""
+
+    def __init__(self, radii):
+        self.radii, self.least, self.seen = radii, np.full(len(radii), np.inf), []
+
+    def read(self, index, balls):
+        self.least[index] = np.minimum(self.least[index], balls.radii)
+        self.seen += zip(index, balls.centers, balls.radii, strict=True)
+
+    def wanted(self, index):
+        return np.where(self.least[index] <= self.radii[index], np.inf, self.radii[index])
 
 
 @pytest.mark.parametrize("loss", ["max_hinge", "large_margin"])
-@pytest.mark.parametrize("screen_only", [True, False])
-def test_any_rows_can_be_removed_and_any_scored(loss, screen_only, skip_stages):
-    case, rng = make_case(loss), np.random.default_rng(0)
-    problem, solve, score_tol = case.problem(), exact_solver(case), np.array(1e-3)
-    removed = rng.integers(30, size=(12, 3), dtype=np.int32)
-    removed[0] = removed[0, 0]
-    scored = np.r_[removed[:6, 1], rng.integers(30, size=6)].astype(np.int32)
-    if screen_only:
-        skip_stages("refit")
-    method, max_steps = _refit.resolve(problem, None, None)
-    full = _driver.polish(problem, None, score_tol, None, None)[1]
-    options, ledger = (
-        Options(method, score_tol, max_steps, True),
-        Ledger(problem, scored, score_tol),
-    )
-    _driver.settle(Run(problem, full, options, Questions(removed, scored), ledger))
+@pytest.mark.parametrize("screens", [True, False])
+def test_a_reader_gets_true_balls_until_it_has_enough(loss, screens):
+    case, rng, ended = make_case(loss), np.random.default_rng(0), []
+    problem, solve = case.problem(), exact_solver(case)
+    sets = [rng.integers(30, size=size) for size in (3, 1, 1, 2, 9, 25)]
+    reader = Keeper(np.array([np.inf, 1e-4, 0.1, 1e-3, 1e-3, 1e-2]))
+    reader.screens = screens
+    full = _driver.polish(problem, None, None, None, None)[1]
+    _driver.solve_removals(problem, full, Removals.of(sets), reader, closed=ended.extend)
 
-    exact = np.stack([solve(case.weights * ~np.isin(np.arange(30), rows)) for rows in removed])
-    scores = np.einsum("kd,kdc->kc", case.x[scored], exact)
-    distances = np.linalg.norm(exact - solve(case.weights), axis=(1, 2))
-    reading, distance, distance_error, _ = ledger.balls(np.arange(12))
-    assert np.all(spread(reading.scores - scores) <= reading.score_error + ACCURACY)
-    assert np.all(abs(distance - distances) <= distance_error + ACCURACY)
-    assert reading.score_error.max() <= (20 if screen_only else score_tol)
+    exact = [solve(case.weights * ~np.isin(np.arange(30), rows)) for rows in sets]
+    assert all(np.linalg.norm(c - exact[k]) <= radius + ACCURACY for k, c, radius in reader.seen)
+    assert np.all(reader.least <= reader.radii)
+    assert sorted(ended) == list(range(6))
+    assert [k for k, *_ in reader.seen].count(0) == screens
 
 
 @pytest.mark.parametrize(

@@ -204,7 +204,9 @@ def test_leave_one_out_lowers_with_precise_products(name, monkeypatch):
 
     set_ups = {}
     for path, module in list(sys.modules.items()):
-        for attribute in ("make_metric", "_make_metric", "_lengths") * ("jaxmc.loo." in path):
+        for attribute in ("make_metric", "_make_metric", "removal_lengths") * (
+            "jaxmc.loo." in path
+        ):
             if function := vars(module).get(attribute):
                 stand_in = set_ups.setdefault(function, only_lowered(function))
                 monkeypatch.setattr(module, attribute, stand_in)

@@ -12,8 +12,11 @@ from jaxmc.loo._stages.max_ent._list_newton import ListNewtonRefit, ListNewtonSc
 from jaxmc.loo._stages.max_ent._newton_screen import NewtonScreen
 from jaxmc.loo._stages.max_ent._pair_refit import PairRefit
 from jaxmc.loo._stages.max_ent._quasi_newton import QuasiNewton
+from jaxmc.loo._stages.sets._solver_refit import SetEstimate, SetRefit
+from jaxmc.loo._stages.sets._zero_dual import SetZeroDual
 
-# From the cheapest. The first and the last take any question about any problem.
+# Those for single rows and then those for sets, each from the cheapest. The first and the last of
+# each kind take any problem.
 STAGES: tuple[Stage, ...] = (
     ZeroDual(),
     NewtonScreen(),
@@ -30,4 +33,7 @@ STAGES: tuple[Stage, ...] = (
     ClassRefit(),
     SharedAscent(),
     SolverRefit(),
+    SetZeroDual(),
+    SetEstimate(),
+    SetRefit(),
 )

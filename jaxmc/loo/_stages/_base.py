@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxmc.loo._ledger import Ledger
 from jaxmc.loo._questions import Questions
+from jaxmc.loo._removals import RemovalLedger, Removals
 from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.solvers._default import Method
 
@@ -59,10 +60,18 @@ class Run:
         return known and problem.euclidean and self.options.share_work and self.questions.own_rows
 
 
+@dataclasses.dataclass(frozen=True)
+class SetRun(Run):
+    """A run whose questions are sets of rows."""
+
+    questions: Removals  # type: ignore[assignment]
+    ledger: RemovalLedger  # type: ignore[assignment]
+
+
 class Pass(NamedTuple):
     """A pure function that the driver maps over some open questions, a chunk at a time."""
 
-    kernel: Callable[[Questions, int], Any]
+    kernel: Callable[[Any, int], Any]
     """From a padded chunk and its real length to a `Ball` for each question."""
     index: np.ndarray  # type: ignore[assignment]
     """The positions of those questions, in the order that suits the kernel."""
@@ -93,3 +102,23 @@ class Stage(abc.ABC):
     @abc.abstractmethod
     def passes(self, run: Run) -> Iterator[Pass]:
         """Sets up, and yields the work. Each pass is finished before the next is asked for."""
+
+
+class SetStage(Stage):
+    """A stage of a `SetRun`. Its kernels take the positions of removals, `offer` their balls to the
+    ledger, and return for each whether more work would be in vain."""
+
+    def applies(self, run: Run) -> bool:
+        return isinstance(run, SetRun) and self.takes(run)
+
+    def passes(self, run: Run) -> Iterator[Pass]:
+        assert isinstance(run, SetRun)
+        return self.set_passes(run)
+
+    @abc.abstractmethod
+    def takes(self, run: SetRun) -> bool:
+        """As `applies`."""
+
+    @abc.abstractmethod
+    def set_passes(self, run: SetRun) -> Iterator[Pass]:
+        """As `passes`."""

@@ -21,7 +21,7 @@ class SolverRefit(Stage):
     name = "refit"
 
     def applies(self, run: Run) -> bool:
-        return True
+        return run.questions.own_rows
 
     def passes(self, run: Run) -> Iterator[Pass]:
         problem, (method, score_tol, max_steps, *_) = run.problem, run.options

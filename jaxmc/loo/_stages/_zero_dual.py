@@ -1,10 +1,9 @@
-"""The first screen: the full solution's certificate, with the duals of the removed rows zeroed."""
+"""The first screen: the full solution's certificate, with the dual of the removed row zeroed."""
 
 import functools
 from collections.abc import Iterator
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -21,11 +20,11 @@ class ZeroDual(Stage):
     refits = False
 
     def applies(self, run: Run) -> bool:
-        return True
+        return run.questions.own_rows
 
     def passes(self, run: Run) -> Iterator[Pass]:
         problem, pending, threads = run.problem, run.ledger.pending(), count_threads(run.problem)
-        if isinstance(problem, FlatProblem) and run.questions.own_rows:
+        if isinstance(problem, FlatProblem):
             # One product gives all rows a ball of half the radius.
             def of_own_rows(chunk: Questions, _: int) -> Ball:
                 return jax.tree.map(
@@ -34,26 +33,27 @@ class ZeroDual(Stage):
 
             yield Pass(of_own_rows, pending, len(pending), threads)
         else:
-            kernel = functools.partial(_screen_chunk, problem, *_lengths(problem, run.full))
+            kernel = functools.partial(_screen_chunk, problem, *removal_lengths(problem, run.full))
             yield Pass(kernel, pending, CHUNK, threads)
 
 
 @jax.jit
-def _lengths(problem: Problem, full: Certificate) -> tuple[Certificate, Array]:
+def removal_lengths(problem: Problem, full: Certificate) -> tuple[Certificate, Array]:
     return problem.removal_lengths(full)
+
+
+def radius_without(full: Certificate, length: Array) -> Array:
+    """From `full.params` to the solution without rows whose terms of V add up to `length`."""
+    return full.radius(length) + full.offset() + length / 2
 
 
 @jax.jit
 def _screen_chunk(
     problem: Problem, full: Certificate, lengths: Array, chunk: Questions, count: Array
 ) -> Ball:
-    def lane(removed: Array, scored: Array) -> Ball:
-        removed = jnp.sort(removed)
-        distinct = jnp.diff(removed, prepend=-1) != 0
-        length = jnp.where(distinct, lengths[removed], 0).sum()
-        length *= 1 + gamma(len(removed) + 4, problem.dtype)
-        radius = full.radius(length) + full.offset() + length / 2
-        reading = problem.read(scored, full.params, radius)
+    def lane(row: Array) -> Ball:
+        radius = radius_without(full, (1 + gamma(5, problem.dtype)) * lengths[row])
+        reading = problem.read(row, full.params, radius)
         return ball_around(problem, full, full.params, radius, reading)
 
-    return in_lanes(lane, chunk, count, 1)
+    return in_lanes(lane, (chunk.scored,), count, 1)

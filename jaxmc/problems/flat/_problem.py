@@ -186,10 +186,17 @@ class FlatProblem(Problem):
 
     def read(self, row: Array, center: Array, radius: Array, moved: Array | None = None) -> Reading:
         """`moved` may be a better bound than `radius` gives on the change of a score difference."""
-        scores = self.features.bounded_scores(center, row[None])
-        rounding = 2 * scores.error[0] + gamma(4, self.dtype) * scores.size[0]
-        moved = radius * self.reach[row] if moved is None else moved
-        return Reading(scores.value[0], self.widen(moved + rounding), {})
+        scores, errors, _ = self.read_rows(row[None], center, radius, moved)
+        return Reading(scores[0], errors[0], {})
+
+    def read_rows(
+        self, rows: Array, center: Array, radius: Array, moved: Array | None = None
+    ) -> Reading:
+        """`read` of many rows, in one product."""
+        scores = self.features.bounded_scores(center, rows)
+        rounding = 2 * scores.error + gamma(4, self.dtype) * scores.size
+        moved = radius * self.reach[rows] if moved is None else moved
+        return Reading(scores.value, self.widen(moved + rounding), {})
 
     def is_certified(self, rows: Any, reading: Reading, xp: ModuleType = jnp) -> Any:
         """The best candidate must lead the second by more than any difference can be off."""

@@ -1,0 +1,1 @@
+"""Stages for `Removals`, which give balls of parameters to a reader."""

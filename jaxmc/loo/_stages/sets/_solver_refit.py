@@ -1,0 +1,93 @@
+"""Warm-started fits without a set of rows. They run the full fit's own compiled loop."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxmc._numerics.rounding import gamma
+from jaxmc.loo._lanes import count_threads
+from jaxmc.loo._refit import require_convexity
+from jaxmc.loo._removals import Balls
+from jaxmc.loo._stages._base import Pass, SetRun, SetStage
+from jaxmc.problems import Certificate, FlatProblem, Problem
+from jaxmc.solvers import CoordinateAscent, _loop
+from jaxmc.solvers._default import Relay
+
+# An estimate stops at this relative gap.
+_ROUGH_GAP = 1e-2
+
+
+class SetEstimate(SetStage):
+    """A rough fit. One step is no estimate of a large set's scores, nor is the screen's centre."""
+
+    name = "rough_fit"
+    refits = False
+    guesses = True
+
+    def takes(self, run: SetRun) -> bool:
+        return run.options.estimates
+
+    def set_passes(self, run: SetRun) -> Iterator[Pass]:
+        def kernel(index: np.ndarray, _: int) -> np.ndarray:
+            _fit(run, index, run.full, _ROUGH_GAP, np.inf, self.name)
+            return np.zeros(1, bool)
+
+        yield Pass(kernel, run.ledger.pending(), 1, _count_threads(run))
+
+
+class SetRefit(SetStage):
+    name = "refit"
+
+    def takes(self, run: SetRun) -> bool:
+        return True
+
+    def set_passes(self, run: SetRun) -> Iterator[Pass]:
+        def kernel(index: np.ndarray, _: int) -> np.ndarray:
+            start = run.full
+            while (target := run.ledger.targets(index)[0]) < np.inf:
+                start, radius = _fit(run, index, start, np.inf, target, self.name)
+                if not 0 < radius <= target:
+                    return np.ones(1, bool)
+                if time.monotonic() >= run.options.deadline:
+                    break
+            return np.zeros(1, bool)
+
+        yield Pass(kernel, run.ledger.pending(), 1, _count_threads(run))
+
+
+def _count_threads(run: SetRun) -> int:
+    """Other solvers may hold a batched factorisation."""
+    serial = isinstance(run.options.method, Relay | CoordinateAscent)
+    return count_threads(run.problem) if serial or not isinstance(run.problem, FlatProblem) else 1
+
+
+def _fit(
+    run: SetRun, index: np.ndarray, start: Certificate, tol: float, target: float, stage: str
+) -> tuple[Certificate, Any]:
+    """Solves one removal to a relative gap and a radius, and offers the ball."""
+    problem, options = run.problem, run.options
+    smaller = problem.but(weights=run.questions.weights_without(index, problem.weights)[0])
+    with np.errstate(over="ignore"):
+        score_tol = 0.99 * target * float(run.shared(_longest_reach))
+        goals = np.array(tol, problem.dtype), np.array(score_tol, problem.dtype)
+    begin = start.params, start.dual
+    best = _loop.solve_to(smaller, options.method, *begin, *goals, options.max_steps)[1]
+    center, radius, convex = jax.device_get(_ball(best))
+    require_convexity(convex)
+    run.ledger.offer(index, Balls(center[None], radius[None], stage, True))
+    return best, radius
+
+
+@jax.jit
+def _longest_reach(problem: Problem, _: Certificate) -> Array:
+    return problem.reach.max()
+
+
+@jax.jit
+def _ball(certificate: Certificate) -> tuple[Array, Array, Array]:
+    radius = (1 + gamma(16, certificate.params.dtype)) * certificate.radius()
+    return certificate.center, radius, certificate.convex
