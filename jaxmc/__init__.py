@@ -8,7 +8,7 @@ import typing as _typing
 if _sys.argv[:1] == ["-m"] and _sys.orig_argv[-len(_sys.argv)].endswith("jaxmc.launch"):
     _importlib.import_module("jaxmc.launch").before_imports()
 
-from jaxmc import _aliases, bounds, kernels, loo, losses, regularizers, solvers
+from jaxmc import _aliases, bounds, kernels, loo, losses, metrics, regularizers, solvers
 from jaxmc._check import check
 from jaxmc.data.model_file import load, save
 from jaxmc.features._candidates import Candidates
@@ -65,6 +65,7 @@ __all__ = [
     "losses",
     "make_model",
     "make_problem",
+    "metrics",
     "optimal_beta",
     "partial_dual_objective",
     "predict",

@@ -16,7 +16,17 @@ import jaxmc
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page.read_text("utf-8") for page in ROOT.glob("docs/*.md")}
-PACKAGES = ["", ".bounds", ".loo", ".losses", ".regularizers", ".selection", ".sklearn", ".solvers"]
+PACKAGES = [
+    "",
+    ".bounds",
+    ".loo",
+    ".losses",
+    ".metrics",
+    ".regularizers",
+    ".selection",
+    ".sklearn",
+    ".solvers",
+]
 SOURCES = {file: ast.parse(file.read_text("utf-8")) for file in (ROOT / "jaxmc").rglob("*.py")}
 
 

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.special import expit
 
-from jaxmc.losses import MaxEnt
-from jaxmc.models import is_cost_sensitive
+from jaxmc.loo._probabilities import Link
 from jaxmc.problems import FlatProblem
 
 # 512 roundings, for formulas of a few dozen.
@@ -90,11 +89,7 @@ def _log_odds(logits: np.ndarray) -> np.ndarray:
 
 def why_no_probabilities(problem: FlatProblem) -> str | None:
     """None if the problem's scores determine class probabilities."""
-    if type(problem.loss) is not MaxEnt:
-        return f"the scores of {problem.loss.name} do not determine probabilities. Fit MaxEnt"
-    if is_cost_sensitive(problem):
-        return "MaxEnt has probabilities only with unit costs or margin 0. Refit with either"
-    return None
+    return Link.of(problem, np.arange(0)).refusal.removesuffix(".") or None
 
 
 def log_losses(odds: Ends, labels: np.ndarray) -> Ends:
@@ -117,7 +112,7 @@ def brier_scores(odds: Ends, labels: np.ndarray) -> Ends:
     return _rounded(ends, rivals > 0, SLACK * own.shape[1], 2)
 
 
-def _rounded(ends: Ends, has_rivals: np.ndarray, relative: float, most: float) -> Ends:
+def _rounded(ends: Ends, has_rivals: Any, relative: float, most: float) -> Ends:
     """With room for underflow too. A row without rivals has exact zeros."""
     low, high = np.maximum(ends.low - _TINY, 0), ends.high + _TINY * has_rivals
     return Ends(ends.value, low, high).widened(relative, most)
