@@ -19,6 +19,7 @@ def alone(monkeypatch, skip_stages):
     monkeypatch.setattr(_pivoting, "MAX_SIZE", -1)
     monkeypatch.setattr(_class_refit, "_ENTRIES_PER_FREE_PAIR", 1)
     monkeypatch.setattr(_class_refit, "_FURTHER_ENTRIES", 0)
+    monkeypatch.setattr(_class_refit, "_GUESSES_PER_LANE", 1)
     skip_stages("refit")
 
 
@@ -64,19 +65,22 @@ def test_a_survey_gives_the_whole_gap_of_any_change(loss, scale):
     origin = Origin(problem, full)
     entries = Entries.of(origin.completed(origin.shifts > 0))
     changes, duals = scale * rng.normal(size=(2, len(entries.rows), 30)) * rng.random(30) ** 4
-    radii = Survey(origin, entries, removed, changes).bounds(duals).radius
+    bounds = Survey(origin, entries, removed, changes).bounds(duals)
+    radii = bounds.radius
     masses, exact = _feasible(origin, entries, removed, duals)[0], []
     for k in removed:
-        moves, mass = np.zeros((2, 30, 4))
+        moves, mass, center = np.zeros((3, 30, 4))
+        center[entries.rows, entries.classes] = bounds.center[:, k]
         moves[entries.rows, entries.classes] = changes[:, k]
         mass[entries.rows, entries.classes] = masses[:, k]
         params = np.asarray(full.params) - case.x.T @ moves
         costs = case.C * case.weights
         dual = mass / np.where(costs > 0, costs, 1)[:, None]
         rest = case.without(k)
-        apart = np.linalg.norm(params - np.asarray(rest.dual_params(dual), float))
+        paired = np.asarray(rest.dual_params(dual), float)
+        offset = np.asarray(full.params) - case.x.T @ center - (params + paired) / 2
         gap = float(rest.gap(params, dual)) / case.lam
-        exact.append(np.sqrt(gap - apart**2 / 4) + apart / 2)
+        exact.append(np.sqrt(gap - np.sum((params - paired) ** 2) / 4) + np.linalg.norm(offset))
     assert np.all(radii >= exact)
     assert np.all(radii <= 1e-3 + np.array(exact) * (1.5 if loss == "max_hinge" else 1))
 

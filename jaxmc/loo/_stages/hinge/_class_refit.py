@@ -5,48 +5,52 @@ runs on the host, where each class's matrix can have its own size without a comp
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
-import jax
 import numpy as np
 
 from jaxmc.loo._ball import Ball
 from jaxmc.loo._lanes import CHUNK, count_threads
 from jaxmc.loo._questions import Questions
 from jaxmc.loo._stages._base import Pass, Run, Stage
+from jaxmc.loo._stages.hinge._blocks import Blocks
 from jaxmc.loo._stages.hinge._entries import Entries, Origin
 from jaxmc.loo._stages.hinge._lanes import Iterate, Lanes
 from jaxmc.loo._stages.hinge._pivoting import can_pivot
-from jaxmc.loo._stages.hinge._splitting import Blocks
 from jaxmc.losses import MaxHinge, SumHinge
 from jaxmc.problems import Certificate, FlatProblem, Reading
 
 _ENTRIES_PER_FREE_PAIR = 1.25
 _FURTHER_ENTRIES = 256
+_GUESSES_PER_LANE = 24
 # The blocks may hold this many numbers, or as many as the data.
 MAX_NUMBERS = 1.5e8
 _KEPT_NUMBERS = 2**26
 # Small blocks get more steps for an estimate, up to this many multiplications for each row.
 _ESTIMATE_WORK, _MOST_ESTIMATE_STEPS = 2 * 10**7, 100
-# The efforts, for `Blocks.steps`, of an estimate and of each pass's rounds.
+# The efforts, for `Blocks.steps`, of an estimate and of each pass.
 _ESTIMATE_EFFORT = 2
-_EFFORTS = [(3, 7), (14,), (28,), *[(56,)] * 12]
+_EFFORTS = [2.8, 5, 10, 20, 40, *[56] * 11]
 # After this many passes, a row goes to the next stage unless a pass shrinks its ball to this share.
-_PATIENCE, _PROGRESS = 3, 0.95
+_PATIENCE, _PROGRESS = 4, 0.95
 
 
 class _Shared:
     """What both stages use."""
 
     def __init__(self, problem: FlatProblem, full: Certificate) -> None:
-        self.origin = Origin(problem, full)
+        self.origin, self.threads = Origin(problem, full), count_threads(problem)
         self.entries = Entries.of(self.origin.nearest(_ENTRIES_PER_FREE_PAIR, _FURTHER_ENTRIES))
         self.numbers = sum(len(rows) ** 2 for rows in self.entries.by_class)
         self.fits = self.numbers <= max(MAX_NUMBERS, self.origin.rows.stored)
 
     @functools.cached_property
     def blocks(self) -> Blocks:
-        return Blocks.of(self.origin, self.entries)
+        return Blocks.of(self.origin, self.entries, self.threads)
+
+    @functools.cached_property
+    def repairing_blocks(self) -> Blocks:
+        return self.blocks.with_repairs(self.origin, self.threads)
 
 
 def blocks_fit(run: Run) -> bool:
@@ -80,15 +84,14 @@ class ClassEstimate(Stage):
 
         @np.errstate(all="ignore")
         def kernel(chunk: Questions, count: int) -> Ball:
-            lanes = Lanes(origin, blocks, chunk.scored[:count], [])
-            lanes.advance(steps, rough=True)
+            scores = Lanes(origin, blocks, chunk.scored[:count], []).estimate(steps)
             unknown = np.full(count, np.inf, run.problem.dtype)
-            reading = Reading(lanes.scores().astype(unknown.dtype), unknown, {})
+            reading = Reading(scores.astype(unknown.dtype), unknown, {})
             return Ball(reading, np.zeros_like(unknown), unknown, unknown < 0)
 
         # The removal of a row without mass changes nothing.
         pending = pending[origin.shifts.any(0)[run.questions.scored[pending]]]
-        yield Pass(kernel, _by_class(run, pending), CHUNK, count_threads(run.problem))
+        yield Pass(kernel, _by_class(run, pending), CHUNK, shared.threads)
 
 
 class ClassRefit(Stage):
@@ -101,58 +104,55 @@ class ClassRefit(Stage):
         return bool(np.isfinite(run.shared(_Shared).origin.rows.error))
 
     def passes(self, run: Run) -> Iterator[Pass]:
-        # Going by parts bounds the iterates that are kept between passes.
-        pending = _by_class(run, run.ledger.pending())
-        part = max(_KEPT_NUMBERS // max(len(run.shared(_Shared).entries.rows), 1), 4 * CHUNK)
+        shared, pending = run.shared(_Shared), _by_class(run, run.ledger.pending())
+        totals = np.cumsum([0, *map(shared.blocks.steps, _EFFORTS)])
+        rounds = [n for n in np.diff(np.minimum(totals, int(run.options.max_steps))) if n]
+        # Going by parts bounds the iterates that are kept. Late passes have few lanes, and cost
+        # almost as much however few, so they wait until the iterates fill a part.
+        part = max(_KEPT_NUMBERS // max(len(shared.entries.rows), 1), 4 * CHUNK)
+        iterates: dict[int, Iterate] = {}
+        waiting = pending[:0]
         for first in range(0, len(pending), part):
-            yield from _finish(run, pending[first : first + part])
+            going = yield from _round(run, pending[first : first + part], rounds[0], iterates)
+            waiting = np.append(waiting, going)
+            if len(waiting) >= part // 2 or first + part >= len(pending):
+                yield from _finish(run, waiting, rounds[1:], iterates)
+                waiting = pending[:0]
+                iterates.clear()
 
 
-def _finish(run: Run, index: np.ndarray) -> Iterator[Pass]:
-    """Each pass gives its rows a few rounds. Those that it leaves open share the next one's chunks,
-    for as long as their balls shrink."""
-    shared, threads = run.shared(_Shared), count_threads(run.problem)
-    blocks, left = shared.blocks, int(run.options.max_steps)
-    iterates: dict[int, Iterate] = {}
+def _finish(
+    run: Run, index: np.ndarray, rounds: list[int], iterates: dict[int, Iterate]
+) -> Iterator[Pass]:
+    """Further passes, for as long as the rows' balls shrink."""
+    for number, steps in enumerate(rounds, 1):
+        if not len(index):
+            return
+        before = run.ledger.balls(index).reading.score_error
+        going = yield from _round(run, index, steps, iterates)
+        shrank = run.ledger.balls(index).reading.score_error < _PROGRESS * before
+        index = index[np.isin(index, going) & (shrank | (number < _PATIENCE))]
 
-    def kernel(rounds: list[int], chunk: Questions, count: int) -> Ball:
+
+def _round(
+    run: Run, index: np.ndarray, steps: int, iterates: dict[int, Iterate]
+) -> Generator[Pass, None, np.ndarray]:
+    """One pass, which replaces its rows' iterates. Returns the questions that can go on."""
+    shared = run.shared(_Shared)
+    origin, blocks, threads = shared.origin, shared.repairing_blocks, shared.threads
+
+    @np.errstate(all="ignore")
+    def kernel(chunk: Questions, count: int) -> Ball:
         removed = chunk.scored[:count]
         starts = [iterates.pop(row) for row in removed if row in iterates]
-        with np.errstate(all="ignore"):
-            lanes = Lanes(shared.origin, blocks, removed, starts)
-            ball = _refit(run, lanes, rounds, rough=not starts)
-        iterates.update(zip(lanes.removed, lanes.iterates(), strict=True))
+        lanes = Lanes(origin, blocks, removed, starts, _GUESSES_PER_LANE)
+        ball = lanes.refit(steps, not starts, run.problem.dtype)
+        error = ball.reading.score_error
+        met = run.problem.is_certified(removed, ball.reading, np) & (error <= run.options.score_tol)
+        going = np.flatnonzero(np.isfinite(error) & ~met)
+        iterates.update(zip(removed[going], lanes.iterates(going), strict=True))
         return ball
 
-    for number, efforts in enumerate(_EFFORTS):
-        totals = np.minimum(np.cumsum([0, *map(blocks.steps, efforts)]), left)
-        rounds, left = [steps for steps in np.diff(totals) if steps], left - totals[-1]
-        if not (rounds and len(index)):
-            return
-        chunks = threads * -(-len(index) // (threads * CHUNK))
-        before = run.ledger.balls(index).reading.score_error
-        yield Pass(functools.partial(kernel, rounds), index, -(-len(index) // chunks), threads)
-        shrank = run.ledger.balls(index).reading.score_error < _PROGRESS * before
-        going = run.ledger.is_open[index] & (shrank | (number < _PATIENCE))
-        index = index[going & np.isin(run.questions.scored[index], list(iterates))]
-
-
-def _refit(run: Run, lanes: Lanes, rounds: list[int], rough: bool) -> Ball:
-    """Each lane's last ball. It leaves the lanes that need more."""
-    places, balls = np.arange(len(lanes.removed)), None
-    for number, steps in enumerate(rounds):
-        if number:
-            lanes.admit()
-        lanes.advance(steps, rough)
-        ball = lanes.certify(run.problem.dtype)
-        balls = ball if balls is None else balls
-        for old, new in zip(jax.tree.leaves(balls), jax.tree.leaves(ball), strict=True):
-            old[places] = new
-        error = ball.reading.score_error
-        certified = run.problem.is_certified(lanes.removed, ball.reading, np)
-        going = np.isfinite(error) & ~(certified & (error <= run.options.score_tol))
-        lanes.keep(going)
-        if not len(places := places[going]):
-            break
-    assert balls is not None
-    return balls
+    chunks = threads * -(-len(index) // (threads * CHUNK))
+    yield Pass(kernel, index, -(-len(index) // chunks), threads)
+    return index[run.ledger.is_open[index] & np.isin(run.questions.scored[index], list(iterates))]

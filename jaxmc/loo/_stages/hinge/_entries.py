@@ -18,6 +18,9 @@ from jaxmc.losses import MaxHinge
 from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.problems.flat._certificate import bounded_violations
 
+# An entry is not expected to move if a removal takes less than this share of its slack.
+_LEAST_SHOCK = 0.5
+
 
 class Origin:
     """The full solution in float64, from which refits are changes. Matrices are (c, n).
@@ -26,6 +29,10 @@ class Origin:
         capped: whether a row's masses share one budget, as with the max hinge.
         low_costs, high_costs: bounds on C·s_i.
         violations: -inf at the label, and wherever the loss does not count them.
+        gains: the violations, with 0 at the label, less each row's *level*. That is its loss if
+            it is capped, and otherwise 0.
+        companions: the entries that a row needs in order to move: the label, and with one budget
+            all that hold mass.
         errors: for each row, a bound on the error of its violations or of a difference of scores.
         shifts: exactly feasible, but for the rounding of the sum at the label.
         residual: a bound on ‖W - V‖ for those shifts.
@@ -55,24 +62,26 @@ class Origin:
         moved = (abs(masses - given) + roundings(4) * given).sum(0) @ self.rows.norms
         self.residual = (float(residual) + 2 * moved) * (1 + roundings(8))
 
+        self.gains = np.where(self.is_label, 0, self.violations)
+        self.gains -= self.capped * self.gains.max(0)
+        self.companions = self.is_label | (self.capped & (self.shifts > 0))
+
     def shrinkage(self, totals: np.ndarray, budgets: np.ndarray) -> np.ndarray:
         """Factors that bring masses with these computed totals within their budgets."""
         room = budgets * (1 - roundings(len(self.is_label) + 4))
         return np.divide(room, totals, out=np.ones_like(totals), where=totals > room)
 
     def completed(self, chosen: np.ndarray) -> np.ndarray:
-        """Some entries, with those that their rows need in order to move: the label, and with one
-        budget all that hold mass. A row that cannot move any score is dropped."""
+        """Some entries, with their companions. A row that cannot move any score is dropped."""
         movable = chosen.any(0) & (self.rows.norms * self.low_costs > 0)
-        return (chosen | self.is_label | (self.capped & (self.shifts > 0))) & movable
+        return (chosen | self.companions) & movable
 
     def nearest(self, per_free_pair: float, further: int) -> np.ndarray:
         """The entries that are strictly inside their bounds, and those closest to moving."""
         dust = 1e-6 * self.low_costs
         if self.capped:
-            gains = np.where(self.is_label, 0, self.violations)
             held = self.shifts + self.is_label * self.low_costs > dust
-            slack = np.where(held, 0, gains.max(0) - gains)
+            slack = np.where(held, 0, -self.gains)
             # A row's first entry cannot move alone.
             slack[slack.argmin(0), np.arange(len(dust))] = np.inf
         else:
@@ -84,6 +93,24 @@ class Origin:
         chosen = np.zeros(slack.shape, bool)
         chosen.flat[np.argpartition(slack, min(count, slack.size - 1), None)[:count]] = True
         return self.completed(chosen & (slack < np.inf))
+
+    def disturbed(self, removed: np.ndarray, known: np.ndarray, count: int) -> np.ndarray:
+        """The other entries whose gains a removal changes most for their slack, if nothing else
+        were to move."""
+        leads = (self.companions & (known | (self.gains == 0))).astype(float)
+        shifts = self.shifts[:, removed]
+        levels = leads.T @ shifts / np.maximum(leads.sum(0), 1)[:, None]
+        products = self.rows.gram(np.arange(len(self.labels)), removed)
+        products, levels = (a.T.astype(np.float32, order="C") for a in (products, levels))
+        shocks = np.tile(abs(products * levels).max(0), (len(shifts), 1))
+        for column, lane in zip(*np.nonzero(shifts), strict=True):
+            shock = abs(products[lane] * (float(shifts[column, lane]) - levels[lane]))
+            np.maximum(shocks[column], shock, out=shocks[column])
+        ratios = np.divide(
+            shocks, abs(self.gains), np.zeros(known.shape), where=~known & (self.gains != 0)
+        )
+        least = np.sort(ratios[ratios > _LEAST_SHOCK])[-count:]
+        return ratios >= least.min(initial=np.inf)
 
 
 @jax.jit
@@ -127,13 +154,18 @@ class Entries:
         """The entries of a (c, n) matrix, as one lane."""
         return matrix[self.classes, self.rows, None]
 
+    def of_rows(self, removed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The places, in order, and the lanes of the entries of each lane's removed row."""
+        places = np.flatnonzero(np.isin(self.rows, removed))
+        index, lanes = np.nonzero(self.rows[places, None] == removed)
+        return places[index], lanes
+
     def row_sums(self, values: np.ndarray) -> np.ndarray:
         """For each of `owners`."""
         return self._sums @ values
 
-    def joined(self, members: np.ndarray) -> tuple[Self, np.ndarray]:
-        """The union, in which each class's new rows come last, and where the old entries went."""
+    def joined(self, members: np.ndarray) -> Self:
+        """The union, in which each class's new rows come last."""
         new = members & ~self.members
         pairs = zip(self.by_class, new, strict=True)
-        grown = type(self)([np.append(old, np.flatnonzero(row)) for old, row in pairs], len(new.T))
-        return grown, np.flatnonzero(grown.pick(self.members))
+        return type(self)([np.append(old, np.flatnonzero(row)) for old, row in pairs], len(new.T))

@@ -5,11 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmc.loo._ball import Ball
+from jaxmc.loo._stages.hinge._blocks import Blocks
 from jaxmc.loo._stages.hinge._entries import Entries, Origin
 from jaxmc.loo._stages.hinge._host_rows import column_dots
-from jaxmc.loo._stages.hinge._splitting import Blocks, split
+from jaxmc.loo._stages.hinge._splitting import Splitting
 from jaxmc.loo._stages.hinge._survey import Survey
 from jaxmc.problems import Reading
+
+# A further entry stays with a lane that has taken all but this share of its slack.
+_KEPT_SLACK = 0.5
 
 
 class Iterate(NamedTuple):
@@ -17,88 +21,111 @@ class Iterate(NamedTuple):
 
     entries: Entries
     changes: np.ndarray
-    entrants: tuple[np.ndarray, ...]
+    wanted: tuple[np.ndarray, ...]
+    """The classes and rows of the entries that it needs beyond those of all chunks."""
 
 
 class Lanes:
-    """Starts from the full solution, or from an iterate for each row.
-
-    A round is `advance`, `certify`, `keep`, and then `admit` or `iterates`.
-    """
+    """One round, from the full solution or from an iterate for each row. At the full solution, it
+    lets `guesses` further entries move for each lane."""
 
     def __init__(
-        self, origin: Origin, blocks: Blocks, removed: np.ndarray, starts: list[Iterate]
+        self,
+        origin: Origin,
+        blocks: Blocks,
+        removed: np.ndarray,
+        starts: list[Iterate],
+        guesses: int = 0,
     ) -> None:
-        self._origin, self.removed = origin, removed
+        self._origin, self._removed, self._common = origin, removed, blocks.entries.members
         wanted = np.zeros_like(origin.is_label)
         wanted[:, removed] = origin.shifts[:, removed] != 0
         for start in starts:
-            wanted[start.entries.classes, start.entries.rows] = wanted[start.entrants] = True
-        self._blocks = blocks.joined(origin, origin.completed(wanted))[0]
-        entries = self._blocks.entries
+            wanted[start.wanted] = True
+        if guesses and not starts:
+            wanted |= origin.disturbed(removed, self._common, guesses * len(removed))
+        blocks = blocks.joined(origin, origin.completed(wanted))
+        self._entries = entries = blocks.entries
         self._products = np.zeros((len(origin.labels), len(removed)))
         self._products[entries.owners] = origin.rows.gram(entries.owners, removed)
-        self._changes = np.where(entries.rows[:, None] == removed, -entries.pick(origin.shifts), 0)
-        self._shock = None
+
+        changes = self._gathered(starts)
+        own = entries.of_rows(removed)
+        changes[own] = -entries.pick(origin.shifts)[own[0], 0]
         if starts:
-            places = np.zeros(wanted.shape, np.int32)
-            places[entries.classes, entries.rows] = np.arange(len(entries.rows))
-            for lane, start in enumerate(starts):
-                self._changes[start.entries.pick(places)[:, 0], lane] = start.changes
-            self._gains = Survey(origin, entries, removed, self._changes).gains
+            shock, gains = None, self._gains(changes)
         else:
-            self._shock = self._products[entries.rows] * origin.shifts[:, removed][entries.classes]
-            gains = np.where(origin.is_label, 0, origin.violations)
-            self._gains = entries.pick(gains - origin.capped * gains.max(0)) + self._shock
+            shock = np.empty(changes.shape, np.float32)
+            for column, rows, place in entries:
+                shock[place] = self._products[rows] * origin.shifts[column, removed]
+            gains = entries.pick(origin.gains).astype(np.float32) + shock
+        self._splitting = Splitting(origin, blocks, removed, changes, gains, shock)
 
-    def advance(self, steps: int, rough: bool) -> None:
-        state = self._origin, self._blocks, self.removed, self._changes, self._gains
-        self._changes, self._dual_changes = split(*state, steps, rough, self._shock)
-        self._shock = None
+    def estimate(self, steps: int) -> np.ndarray:
+        """(lanes, c): the scores of each lane's own row after some steps."""
+        self._splitting.advance(steps, rough=True)
+        return self._scores(self._splitting.changes())
 
-    def scores(self) -> np.ndarray:
-        """(lanes, c): those of each lane's own row."""
-        entries = self._blocks.entries
-        falls = [column_dots(self._products[i], self._changes[place]) for _, i, place in entries]
-        return (self._origin.scores[:, self.removed] - falls).T
-
-    def certify(self, dtype: np.dtype) -> Ball:
-        """Each lane's ball, in a precision whose rounding it allows for."""
-        survey = Survey(self._origin, self._blocks.entries, self.removed, self._changes)
-        radius, distance, distance_error = survey.bounds(self._dual_changes)
-        self._survey, self._gains, self._kept = survey, survey.gains, np.arange(len(radius))
+    def refit(self, steps: int, rough: bool, dtype: np.dtype) -> Ball:
+        """Each lane's ball after some steps, in a precision whose rounding it allows for."""
+        self._splitting.advance(steps, rough)
+        survey = Survey(self._origin, self._entries, self._removed, self._splitting.repaired())
+        bounds, self._entrants = survey.bounds(self._splitting.dual_changes()), survey.entrants
 
         eps, tiny = float(np.finfo(dtype).eps), float(np.finfo(dtype).tiny)
-        scores, reach = self.scores(), 2**0.5 * self._origin.rows.norms[self.removed]
-        error = reach * radius + survey.errors[self.removed, self._kept]
+        scores, reach = self._scores(bounds.center), 2**0.5 * self._origin.rows.norms[self._removed]
         error, distance_error = (
             ((bound + 2 * eps * size) * (1 + 8 * eps) + 4 * tiny).astype(dtype)
-            for bound, size in ((error, abs(scores).max(1)), (distance_error, distance))
+            for bound, size in (
+                (reach * bounds.radius + bounds.rounding, abs(scores).max(1)),
+                (bounds.distance_error, bounds.distance),
+            )
         )
         reading = Reading(scores.astype(dtype), error, {})
-        return Ball(reading, distance.astype(dtype), distance_error, np.zeros(len(error), bool))
+        final = np.zeros(len(error), bool)
+        return Ball(reading, bounds.distance.astype(dtype), distance_error, final)
 
-    def keep(self, lanes: np.ndarray) -> None:
-        """Drops the lanes that are false in this mask."""
-        self.removed, self._kept = self.removed[lanes], self._kept[lanes]
-        self._products, self._changes, self._gains = (
-            values.compress(lanes, 1) for values in (self._products, self._changes, self._gains)
-        )
+    def iterates(self, lanes: np.ndarray) -> list[Iterate]:
+        """After `refit`. Each wants the entries that are near their bounds, and drops the rest."""
+        origin, entries = self._origin, self._entries
+        before = entries.pick(origin.gains)[:, 0]
+        # An entry that sets its row's level comes with the row.
+        leads = (before == 0) & entries.pick(origin.companions)[:, 0]
+        further = np.flatnonzero(~entries.pick(self._common)[:, 0] & ~leads)
+        slack = self._splitting.pressures(further, lanes) * np.sign(before[further, None])
+        near = slack <= _KEPT_SLACK * abs(before[further, None])
+        classes, rows = np.nonzero(self._entrants)
 
-    def admit(self) -> None:
-        """Lets the entries move that the last certificate found to be near their bounds."""
-        origin, old, survey = self._origin, self._blocks.entries, self._survey
-        self._blocks, places = self._blocks.joined(origin, origin.completed(survey.entrants))
-        entries = self._blocks.entries
-        new = np.setdiff1d(entries.owners, old.owners)
-        self._products[new] = origin.rows.gram(new, self.removed)
-        changes, gains = np.zeros((2, len(entries.rows), len(self.removed)))
-        changes[places], gains[places] = self._changes, self._gains
-        for (column, rows, place), count in zip(entries, map(len, old.by_class), strict=True):
-            if len(rows) > count:
-                gains[place][count:] = survey.gains_at(column, rows[count:])[:, self._kept]
-        self._changes, self._gains = changes, gains
+        def iterate(changes: np.ndarray, kept: np.ndarray) -> Iterate:
+            wanted = np.append(classes, entries.classes[kept]), np.append(rows, entries.rows[kept])
+            return Iterate(entries, changes.astype(np.float32), wanted)
 
-    def iterates(self) -> list[Iterate]:
-        entrants = np.nonzero(self._survey.entrants)
-        return [Iterate(self._blocks.entries, lane.copy(), entrants) for lane in self._changes.T]
+        changes = self._splitting.changes(lanes).T
+        return [iterate(lane, further[kept]) for lane, kept in zip(changes, near.T, strict=True)]
+
+    def _gathered(self, starts: list[Iterate]) -> np.ndarray:
+        """The iterates' changes of these entries."""
+        entries = self._entries
+        if not starts:
+            return np.zeros((len(entries.rows), len(self._removed)))
+        changes = np.zeros((len(starts), len(entries.rows) + 1), np.float32)
+        places = np.full(entries.members.shape, -1, np.int32)
+        places[entries.classes, entries.rows] = np.arange(len(entries.rows))
+        for lane, start in zip(changes, starts, strict=True):
+            lane[start.entries.pick(places)[:, 0]] = start.changes
+        return changes[:, :-1].T.astype(float, order="C")
+
+    def _gains(self, changes: np.ndarray) -> np.ndarray:
+        """`Origin.gains` after these changes."""
+        origin, gains = self._origin, np.empty_like(changes)
+        levels = np.full(self._products.shape, -np.inf)
+        for column, rows, place in self._entries:
+            falls = origin.rows.span(rows, changes[place]).scores(rows, None)
+            gains[place] = origin.gains[column, rows, None] - falls
+            leading = origin.capped | origin.is_label[column, rows]
+            levels[rows[leading]] = np.maximum(levels[rows[leading]], gains[place][leading])
+        return gains - levels[self._entries.rows]
+
+    def _scores(self, changes: np.ndarray) -> np.ndarray:
+        falls = [column_dots(self._products[i], changes[place]) for _, i, place in self._entries]
+        return (self._origin.scores[:, self._removed] - falls).T

@@ -5,139 +5,120 @@ one row. So a step is one small matrix product for each class, and one projectio
 Shifts are scaled by their rows' norms, and steps are changes in float32 from an iterate in float64.
 """
 
-from typing import NamedTuple, Self
-
 import numpy as np
 
-from jaxmc.loo._stages.hinge._entries import Entries, Origin
+from jaxmc.loo._stages.hinge._blocks import RIDGE, Blocks
+from jaxmc.loo._stages.hinge._entries import Origin
 
 _RELAXATION = 1.6
 # A projection takes this many steps of Newton's method, except that early ones make do with one.
 _NEWTON_STEPS = 3
-# The penalty, relative to a typical entry's squared distance from the span of its class's others.
-_PENALTY = 0.7
-_PROBE, _LEAST_PENALTY = 0.02, 0.08
-_SAMPLED_CLASSES = 8
 
 
-class Blocks(NamedTuple):
-    """Entries, with penalty·(K + penalty)⁻¹ for the matrix K of cosines of each class's rows."""
-
-    entries: Entries
-    inverses: list[np.ndarray]
-    penalty: float
-
-    @classmethod
-    def of(cls, origin: Origin, entries: Entries) -> Self:
-        def inverse(rows: np.ndarray, penalty: float) -> np.ndarray:
-            return np.linalg.inv(_cosines(origin, rows, rows) / penalty + np.eye(len(rows)))
-
-        sample = entries.by_class[:: -(-len(entries.by_class) // _SAMPLED_CLASSES)]
-        ratios = np.concatenate([inverse(rows, _PROBE).diagonal() for rows in sample])
-        penalty = max(_PENALTY * _PROBE / float(np.median(np.append(ratios, 1))), _LEAST_PENALTY)
-        inverses = [inverse(rows, penalty).astype(np.float32) for rows in entries.by_class]
-        return cls(entries, inverses, penalty)
-
-    def steps(self, effort: float) -> int:
-        """Steps that gain about as much whatever the penalty, which tells the conditioning."""
-        return int(np.ceil(effort / self.penalty**0.5))
-
-    def joined(self, origin: Origin, members: np.ndarray) -> tuple[Self, np.ndarray]:
-        """With further entries, and where the old ones went."""
-        entries, places = self.entries.joined(members)
-
-        def bordered(inverse: np.ndarray, rows: np.ndarray) -> np.ndarray:
-            size = len(inverse)
-            if len(rows) == size:
-                return inverse
-            border = (_cosines(origin, rows, rows[size:]) / self.penalty).astype(np.float32)
-            identity = np.eye(len(rows) - size, dtype=np.float32)
-            solved = np.concatenate([-inverse @ border[:size], identity])
-            grown = solved @ np.linalg.inv(identity + border.T @ solved) @ solved.T
-            grown[:size, :size] += inverse
-            return grown
-
-        inverses = list(map(bordered, self.inverses, entries.by_class))
-        return type(self)(entries, inverses, self.penalty), places
-
-
-def _cosines(origin: Origin, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-    norms = origin.rows.norms
-    return origin.rows.gram(rows, others) / norms[rows, None] / norms[others]
-
-
-def split(
-    origin: Origin,
-    blocks: Blocks,
-    removed: np.ndarray,
-    changes: np.ndarray,
-    gains: np.ndarray,
-    steps: int,
-    rough: bool,
-    shock: np.ndarray | None,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Takes steps from changes of the shifts, which must cancel each lane's removed row.
+class Splitting:
+    """Starts from changes of the shifts, which must cancel each lane's removed row.
 
     `gains` are the violations there, and 0 at the label, less any constant for each row. A `shock`
     is their part that the removal has just caused. The first step then makes up for it within each
     class, before any bound is met.
-
-    Returns the changes for the next parameters, and nearly feasible ones for the next dual.
     """
-    entries = blocks.entries
-    norms, costs = origin.rows.norms[entries.rows, None], origin.low_costs[entries.rows, None]
-    at_label, shifts = entries.pick(origin.is_label), entries.pick(origin.shifts)
-    pinned = np.nonzero(entries.rows[:, None] == removed)
 
-    def scaled(values: np.ndarray, factors: np.ndarray) -> np.ndarray:
-        values = np.multiply(values, factors, out=np.empty(changes.shape, np.float32))
-        values[pinned] = 0
-        return values
+    def __init__(
+        self,
+        origin: Origin,
+        blocks: Blocks,
+        removed: np.ndarray,
+        changes: np.ndarray,
+        gains: np.ndarray,
+        shock: np.ndarray | None,
+    ) -> None:
+        entries = blocks.entries
+        self._blocks, self._start = blocks, changes
+        self._norms = norms = origin.rows.norms[entries.rows, None]
+        self._pinned = pinned = entries.of_rows(removed)
+        self._pins = []
+        for _, _, place in entries:
+            first, last = np.searchsorted(pinned[0], (place.start, place.stop))
+            self._pins.append((pinned[0][first:last] - place.start, pinned[1][first:last]))
 
-    least = np.where(at_label, -costs if origin.capped else -np.inf, 0)
-    low, high = scaled(least - shifts - changes, norms), None
-    if not origin.capped:
-        high = scaled(np.where(at_label, np.inf, costs) - shifts - changes, norms)
-    surplus = entries.row_sums(scaled(changes, norms))
-    pulls = scaled(gains, 1 / (blocks.penalty * norms))
-    point, feasible, solved, work = (np.zeros_like(pulls) for _ in range(4))
+        def scaled(values: np.ndarray, factors: np.ndarray) -> np.ndarray:
+            values = np.multiply(values, factors, out=np.empty(changes.shape, np.float32))
+            values[pinned] = 0
+            return values
 
-    if shock is not None:
-        point -= scaled(shock, 1 / (blocks.penalty * norms))
+        costs = origin.low_costs[entries.rows, None]
+        at_label, shifts = entries.pick(origin.is_label), entries.pick(origin.shifts)
+        least = np.where(at_label, -costs if origin.capped else -np.inf, 0)
+        self._low, self._high = scaled(least - shifts - changes, norms), None
+        if not origin.capped:
+            self._high = scaled(np.where(at_label, np.inf, costs) - shifts - changes, norms)
+        self._surplus = entries.row_sums(scaled(changes, norms))
+        self._pulls = scaled(gains, 1 / (blocks.penalty * norms))
+        self._point, self._feasible, self._solved, self._right, self._work = (
+            np.zeros(changes.shape, np.float32) for _ in range(5)
+        )
+        if shock is not None:
+            self._point = scaled(shock, -1 / (blocks.penalty * norms))
 
-    def clip() -> None:
-        np.maximum(np.add(point, pulls, out=work), low, out=feasible)
-        if high is not None:
-            np.minimum(feasible, high, out=feasible)
+    def advance(self, steps: int, rough: bool) -> None:
+        point, feasible, solved, right = self._point, self._feasible, self._solved, self._right
+        for step in range(steps):
+            self._project(1 if step and rough else _NEWTON_STEPS)
+            for column, _, place in self._blocks.entries:
+                np.subtract(2 * feasible[place], point[place], out=right[place])
+                self._blocks.inverses[column].apply(right[place], self._pins[column], solved[place])
+                point[place] += _RELAXATION * (solved[place] - feasible[place])
+        self._project(_NEWTON_STEPS)
 
-    def project(newton_steps: int) -> None:
-        """Each row's multiplier is kept in `pulls`, so a search starts where the last ended."""
-        clip()
+    def changes(self, lanes: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Those for the next parameters."""
+        return self._start[:, lanes] + self._solved[:, lanes] / self._norms
+
+    def dual_changes(self) -> np.ndarray:
+        """Nearly feasible ones, for the next dual."""
+        return self._start + self._feasible / self._norms
+
+    def pressures(self, places: np.ndarray, lanes: np.ndarray) -> np.ndarray:
+        """The gains that hold some entries at their bounds, which are 0 for those inside."""
+        excess = self._work[places] - self._feasible[places]
+        return excess[:, lanes] * (self._blocks.penalty * self._norms[places])
+
+    def repaired(self) -> np.ndarray:
+        """`changes`, moved so that the scores have the ties and the order that the dual implies.
+
+        A hinge's gap is of first order in each missed tie, and of second order in this move. The
+        rows' multipliers say where the scores should be, so each class is solved on its own.
+        """
+        changes = np.empty_like(self._start)
+        for column, _, place in self._blocks.entries:
+            feasible, solved = self._feasible[place], self._solved[place]
+            gains = self._pulls[place] - (self._right[place] - solved)
+            wrong = (gains < 0) & (feasible > self._low[place])
+            wrong |= (gains > 0) & (self._high is None or feasible < self._high[place])
+            misses = np.multiply(gains * wrong, self._blocks.penalty / RIDGE, dtype=float)
+            misses[self._pins[column]] = 0
+            moved = changes[place]
+            self._blocks.repairs[column].apply(misses, self._pins[column], moved)
+            moved += solved
+            moved /= self._norms[place]
+            moved += self._start[place]
+        return changes
+
+    def _clip(self, place: slice) -> None:
+        free = np.add(self._point[place], self._pulls[place], out=self._work[place])
+        feasible = np.maximum(free, self._low[place], out=self._feasible[place])
+        if self._high is not None:
+            np.minimum(feasible, self._high[place], out=feasible)
+
+    def _project(self, newton_steps: int) -> None:
+        """Each row's multiplier is kept in the pulls, so a search starts where the last ended."""
+        entries, work, feasible = self._blocks.entries, self._work, self._feasible
+        self._clip(slice(None))
         for _ in range(newton_steps):
             slopes = np.maximum(entries.row_sums(np.equal(work, feasible, out=work)), 1)
-            levels = (entries.row_sums(feasible) + surplus) / slopes
-            np.subtract(pulls, levels.take(entries.slots, 0, work, "clip"), out=pulls)
-            pulls[pinned] = 0
-            clip()
-
-    solves = []
-    for (_, _, place), inverse in zip(entries, blocks.inverses, strict=True):
-        first, last = np.searchsorted(pinned[0], (place.start, place.stop))
-        held, lanes = pinned[0][first:last] - place.start, pinned[1][first:last]
-        responses = inverse[:, held] / inverse[held, held]
-        solves.append((inverse, work[place], solved[place], held, lanes, responses))
-
-    for step in range(steps):
-        project(1 if step and rough else _NEWTON_STEPS)
-        np.subtract(feasible, point, out=work)
-        work += feasible
-        for inverse, right, solution, held, lanes, responses in solves:
-            np.matmul(inverse, right, out=solution)
-            if len(lanes):
-                # This is the solution of the system without the removed row.
-                solution[:, lanes] -= responses * solution[held, lanes]
-        np.subtract(solved, feasible, out=work)
-        work *= _RELAXATION
-        point += work
-    project(_NEWTON_STEPS)
-    return changes + solved / norms, changes + feasible / norms
+            levels = (entries.row_sums(feasible) + self._surplus) / slopes
+            for column, _, place in entries:
+                pulls = self._pulls[place]
+                pulls -= levels.take(entries.slots[place], 0)
+                pulls[self._pins[column]] = 0
+                self._clip(place)

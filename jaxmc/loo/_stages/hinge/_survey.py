@@ -3,7 +3,7 @@
 It computes only the scores that could matter. docs/certificates.md has the proof.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,20 +16,34 @@ _FEW = 8
 
 
 class Bounds(NamedTuple):
-    """For each lane, of the parameters W + Δ."""
+    """For each lane."""
 
+    center: np.ndarray
+    """Changes of the entries, which give the parameters at the centre of a ball."""
     radius: np.ndarray
-    """A bound on their distance from the exact solution without the lane's row."""
+    """That ball holds the exact solution without the lane's row."""
+    rounding: np.ndarray
+    """A bound on the error of a computed difference of that row's scores at the centre."""
     distance: np.ndarray
     """‖Δ‖."""
     distance_error: np.ndarray
+
+
+class _Lengths(NamedTuple):
+    """Of each class's span, as (c, lanes)."""
+
+    short: np.ndarray
+    long: np.ndarray
+    """Bounds on its length from below and from above."""
+    sizes: np.ndarray
+    total: np.ndarray
+    """For each lane, the sum of the magnitudes of all coefficients."""
 
 
 class Survey:
     """The rows' terms of the gap at W + Δ.
 
     Attributes:
-        gains: those of the entries, for `split`.
         entrants: a (c, n) mask of other entries that should move too.
         errors: (n, lanes) bounds on the error of a violation, or of a difference of scores.
     """
@@ -41,11 +55,8 @@ class Survey:
         self._changes = changes
         self._spans = [origin.rows.span(rows, changes[place]) for _, rows, place in entries]
         squares = [span.squares for span in self._spans]
-        self._short, self._lengths, sizes = _lengths(origin, entries, changes, squares)
-        norms, size = origin.rows.norms[:, None], sizes.max(0)
-        flushed = _flushed(origin) * (1 + size + abs(changes).sum(0))
-        self.errors = norms * (3 * _span_error(origin, entries) * size + flushed) + flushed
-        self.errors += origin.errors[:, None]
+        self._lengths = _lengths(origin, entries, changes, squares)
+        self.errors = self._errors(np.s_[:, None], self._lengths.sizes, self._lengths.total)
 
         # The spans are of the changes, so scores fall by them.
         self._label_falls = np.empty_like(self.errors)
@@ -53,7 +64,7 @@ class Survey:
             rows = np.flatnonzero(members)
             self._label_falls[rows] = span.scores(rows, None)
 
-        self.gains, self.entrants = np.zeros_like(changes), np.zeros_like(entries.members)
+        self.entrants = np.zeros_like(entries.members)
         self._losses = np.zeros_like(self.errors)
         self._lowest = np.zeros_like(changes)
         self._held_pairing = np.zeros(len(removed))
@@ -61,12 +72,6 @@ class Survey:
             self._add_class(column, moving, place)
         # A further entry adds to its row's loss only what its violation has above this.
         self._levels = self._losses if origin.capped else np.zeros_like(self._losses)
-        self.gains -= self._levels[entries.rows]
-
-    def gains_at(self, column: int, rows: np.ndarray) -> np.ndarray:
-        """`gains` for other entries of one class."""
-        at_label = self._origin.is_label[column, rows, None]
-        return np.where(at_label, 0, self._violations(column, rows)) - self._levels[rows]
 
     def bounds(self, dual_changes: np.ndarray) -> Bounds:
         """With the feasible dual nearest to these changes. This completes `entrants`."""
@@ -74,8 +79,9 @@ class Survey:
         masses, moves, slip = _feasible(origin, self._entries, self._removed, dual_changes)
         mismatch = np.subtract(self._changes, moves, out=moves)
         squares = [self._spans[j].other_squares(mismatch[place]) for j, _, place in self._entries]
-        apart = _lengths(origin, self._entries, mismatch, squares)[1]
-        half = (origin.residual + np.linalg.norm(apart, axis=0) + slip) / 2
+        apart = _lengths(origin, self._entries, mismatch, squares)
+        drift = (origin.residual + slip) / 2
+        half = drift + np.linalg.norm(apart.long, axis=0) / 2
 
         losses = self._losses.copy()
         losses[own] = 0
@@ -85,10 +91,23 @@ class Survey:
             pairing += column_dots(masses[place], self._lowest[place])
         unit = roundings(origin.shifts.shape[1] + 4 * len(origin.shifts) + 16)
         gap = loss - pairing + unit * (3 * loss + abs(pairing)) + _flushed(origin)
-        radius = (1 + unit) * (np.sqrt(gap + half**2) + half)
-        short, long = (np.linalg.norm(a, axis=0) for a in (self._short, self._lengths))
-        error = (1 + unit) * (radius + origin.radius + (long - short) + 2 * unit * long)
-        return Bounds(radius, long, error)
+        radius = np.sqrt(gap + half**2)
+        lengths = self._lengths
+        short, long = (np.linalg.norm(a, axis=0) for a in (lengths.short, lengths.long))
+        error = (1 + unit) ** 2 * (radius + half + origin.radius + (long - short) + 2 * unit * long)
+
+        center = np.subtract(self._changes, mismatch / 2, out=mismatch)
+        sizes, total = lengths.sizes + apart.sizes, lengths.total + apart.total
+        drift += roundings(2) * sizes.sum(0) + TINY * origin.rows.norms[self._entries.rows].sum()
+        rounding = self._errors(self._removed, sizes, total)
+        return Bounds(center, (1 + unit) * (radius + drift), rounding, long, error)
+
+    def _errors(self, rows: Any, sizes: np.ndarray, total: np.ndarray) -> np.ndarray:
+        """`errors` of some rows, for changes with at most these sizes and this total."""
+        origin, size = self._origin, sizes.max(0)
+        flushed = _flushed(origin) * (1 + size + total)
+        relative = 3 * _span_error(origin, self._entries) * size + flushed
+        return origin.rows.norms[rows] * relative + flushed + origin.errors[rows]
 
     def _violations(self, column: int, rows: np.ndarray) -> np.ndarray:
         violations = self._label_falls[rows] - self._spans[column].scores(rows, None)
@@ -102,7 +121,6 @@ class Survey:
         held = np.flatnonzero((origin.shifts[column] > 0) & ~self._entries.members[column])
         rows, count = np.concatenate([moving[rivals], held]), len(rivals)
         violations, errors = self._violations(column, rows), self.errors[rows]
-        self.gains[place][rivals] = violations[:count]
         least = violations[count:].min(1)
         self.entrants[column, held] = least <= _NEAR * origin.violations[column, held]
 
@@ -123,7 +141,7 @@ class Survey:
         rooms = np.where(known, np.inf, np.fmin.reduce(ceilings, 1) - origin.violations)
         levels = np.maximum(origin.violations.max(0), 0) * origin.capped
         added = np.zeros(len(self._removed))
-        for column, lengths in enumerate(np.nan_to_num(self._lengths)):
+        for column, lengths in enumerate(np.nan_to_num(self._lengths.long)):
             # Most lanes move a class little, so rows with more room need only the first few.
             order, done = np.argsort(-lengths), np.zeros(len(norms), bool)
             for first, last in ((_FEW, None), (0, _FEW)):
@@ -162,7 +180,7 @@ def _feasible(
     labels = np.flatnonzero(entries.pick(origin.is_label))
     shifts = entries.pick(origin.shifts)
     masses = np.clip(shifts + dual_changes, 0, origin.low_costs[entries.rows, None])
-    masses[labels] = masses[entries.rows[:, None] == removed] = 0
+    masses[labels] = masses[entries.of_rows(removed)] = 0
     if origin.capped:
         budgets = origin.low_costs[entries.owners, None]
         masses *= origin.shrinkage(entries.row_sums(masses), budgets)[entries.slots]
@@ -175,11 +193,12 @@ def _feasible(
 
 def _lengths(
     origin: Origin, entries: Entries, coefficients: np.ndarray, squares: list[np.ndarray]
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """As (c, lanes): bounds from below and above on the length of each class's span; its size."""
+) -> _Lengths:
     rows, sizes, totals = origin.rows, np.empty(np.shape(squares)), np.zeros(len(squares[0]))
     for column, members, place in entries:
         magnitudes = abs(coefficients[place])
         sizes[column], totals = rows.norms[members] @ magnitudes, totals + magnitudes.sum(0)
     error = 4 * _span_error(origin, entries) * sizes**2 + _flushed(origin) * (1 + totals) ** 2
-    return np.sqrt(np.maximum(squares - error, 0)), np.sqrt(squares + error), sizes
+    return _Lengths(
+        np.sqrt(np.maximum(squares - error, 0)), np.sqrt(squares + error), sizes, totals
+    )
