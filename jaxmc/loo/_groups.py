@@ -17,8 +17,8 @@ from jaxmc.problems import Certificate, FlatProblem, Problem, Reading
 _MAX_TILE = 1024
 # The share of what a row's bound may be that is left for rounding, and for its lead to change.
 _SLACK = 0.05
-# While leads are only rough, one round shrinks a ball by at most this factor.
-_LONGEST_STRIDE = 30
+# A lead may be 0 by chance, so one round is asked to shrink a ball by at most this factor.
+_LONGEST_STRIDE = 1000
 
 
 def checked_groups(problem: Problem, groups: Any) -> np.ndarray:

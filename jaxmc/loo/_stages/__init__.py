@@ -12,6 +12,7 @@ from jaxmc.loo._stages.max_ent._list_newton import ListNewtonRefit, ListNewtonSc
 from jaxmc.loo._stages.max_ent._newton_screen import NewtonScreen
 from jaxmc.loo._stages.max_ent._pair_refit import PairRefit
 from jaxmc.loo._stages.max_ent._quasi_newton import QuasiNewton
+from jaxmc.loo._stages.sets._descent import DescentEstimate, SharedDescent
 from jaxmc.loo._stages.sets._solver_refit import SetEstimate, SetRefit
 from jaxmc.loo._stages.sets._zero_dual import SetZeroDual
 
@@ -34,6 +35,8 @@ STAGES: tuple[Stage, ...] = (
     SharedAscent(),
     SolverRefit(),
     SetZeroDual(),
+    DescentEstimate(),
     SetEstimate(),
+    SharedDescent(),
     SetRefit(),
 )

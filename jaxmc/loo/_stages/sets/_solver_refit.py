@@ -13,12 +13,10 @@ from jaxmc.loo._lanes import count_threads
 from jaxmc.loo._refit import require_convexity
 from jaxmc.loo._removals import Balls
 from jaxmc.loo._stages._base import Pass, SetRun, SetStage
+from jaxmc.loo._stages.sets._descent import ROUGH_GAIN, can_descend
 from jaxmc.problems import Certificate, FlatProblem, Problem
 from jaxmc.solvers import CoordinateAscent, _loop
 from jaxmc.solvers._default import Relay
-
-# An estimate stops at this relative gap.
-_ROUGH_GAP = 1e-2
 
 
 class SetEstimate(SetStage):
@@ -29,11 +27,13 @@ class SetEstimate(SetStage):
     guesses = True
 
     def takes(self, run: SetRun) -> bool:
-        return run.options.estimates
+        return run.options.estimates and not can_descend(run)
 
     def set_passes(self, run: SetRun) -> Iterator[Pass]:
         def kernel(index: np.ndarray, _: int) -> np.ndarray:
-            _fit(run, index, run.full, _ROUGH_GAP, np.inf, self.name)
+            first = _fit(run, index, run.full, np.inf, self.name)[1]
+            if run.ledger.targets(index)[0] < np.inf:
+                _fit(run, index, run.full, ROUGH_GAIN * first, self.name)
             return np.zeros(1, bool)
 
         yield Pass(kernel, run.ledger.pending(), 1, _count_threads(run))
@@ -49,7 +49,7 @@ class SetRefit(SetStage):
         def kernel(index: np.ndarray, _: int) -> np.ndarray:
             start = run.full
             while (target := run.ledger.targets(index)[0]) < np.inf:
-                start, radius = _fit(run, index, start, np.inf, target, self.name)
+                start, radius = _fit(run, index, start, target, self.name)
                 if not 0 < radius <= target:
                     return np.ones(1, bool)
                 if time.monotonic() >= run.options.deadline:
@@ -66,14 +66,14 @@ def _count_threads(run: SetRun) -> int:
 
 
 def _fit(
-    run: SetRun, index: np.ndarray, start: Certificate, tol: float, target: float, stage: str
+    run: SetRun, index: np.ndarray, start: Certificate, target: float, stage: str
 ) -> tuple[Certificate, Any]:
-    """Solves one removal to a relative gap and a radius, and offers the ball."""
+    """Solves one removal to a radius, and offers the ball."""
     problem, options = run.problem, run.options
     smaller = problem.but(weights=run.questions.weights_without(index, problem.weights)[0])
     with np.errstate(over="ignore"):
         score_tol = 0.99 * target * float(run.shared(_longest_reach))
-        goals = np.array(tol, problem.dtype), np.array(score_tol, problem.dtype)
+        goals = np.array(np.inf, problem.dtype), np.array(score_tol, problem.dtype)
     begin = start.params, start.dual
     best = _loop.solve_to(smaller, options.method, *begin, *goals, options.max_steps)[1]
     center, radius, convex = jax.device_get(_ball(best))

@@ -1,0 +1,234 @@
+"""Maxent without a set of rows: L-BFGS in float32, preconditioned by the full fit's Hessian.
+
+A *round* follows the changes from the last certificate, so its rounding is relative to what it
+gains, and ends with the ordinary certificate. Lanes share each product. No step here is a bound.
+"""
+
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmc._numerics.linalg import cholesky, factor_solve, plus_identity
+from jaxmc._numerics.rounding import gamma, matmul
+from jaxmc._numerics.serial import when
+from jaxmc.features._by_class import ByClass, Rows, rounded
+from jaxmc.features._dense import Dense
+from jaxmc.hessians import _dense
+from jaxmc.hessians._lbfgs import Descent
+from jaxmc.loo._lanes import count_lanes, count_threads, each_lane, on_cpu
+from jaxmc.loo._removals import Balls
+from jaxmc.loo._stages._base import Pass, SetRun, SetStage
+from jaxmc.loo._stages.max_ent import _shared
+from jaxmc.loo._stages.max_ent._changes import scale_of
+from jaxmc.losses import MaxEnt
+from jaxmc.losses._base import is_label
+from jaxmc.problems import Certificate, FlatProblem
+from jaxmc.solvers._base import select
+
+ROUGH_GAIN = 0.03
+"""An estimate stops once its radius is this share of the one that it began with."""
+_ROUND_GAIN = 1e-5
+_ROUND_STEPS, _MAX_STEPS = 100, 300
+_PAIRS, _LONGEST_REMEMBERED = 8, 2**20
+_CPU_LANES, _CPU_ENTRIES = 4, 2**22
+# The whole Hessian spares each refit about this many passes, in a rate of small products.
+_SPARED_PASSES = 40
+
+
+def can_descend(run: SetRun) -> bool:
+    problem = run.problem
+    plain = isinstance(problem, FlatProblem) and type(problem.loss) is MaxEnt and problem.euclidean
+    return plain and isinstance(problem.features, Rows) and run.options.share_work
+
+
+class SharedDescent(SetStage):
+    name = "shared_descent"
+
+    def takes(self, run: SetRun) -> bool:
+        return can_descend(run)
+
+    def set_passes(self, run: SetRun) -> Iterator[Pass]:
+        problem, ledger, pending = run.problem, run.ledger, run.ledger.pending()
+        data, inverse = _set_up(run, len(pending))
+        threads, most = count_threads(problem), min(int(run.options.max_steps), _MAX_STEPS)
+        gain = _ROUND_GAIN if self.refits else ROUGH_GAIN
+
+        def kernel(index: np.ndarray, count: int) -> np.ndarray:
+            going, final = np.arange(len(index)) < count, np.zeros(len(index), bool)
+            lanes, last = None, np.inf
+            while (going := going & np.isfinite(targets := ledger.targets(index))).any():
+                if lanes is None:
+                    weights = run.questions.weights_without(index, problem.weights)
+                    lanes = _begin(problem, run.full, data, weights)
+                targets = np.where(going, targets if self.refits else 0, np.inf).astype(np.float32)
+                lanes = _round(problem, data, inverse, lanes, targets, gain, most)
+                centers, radii, at_floor, steps = jax.device_get((*lanes.ball, lanes.steps))
+                ledger.offer(index[going], Balls(centers[going], radii[going], self.name, True))
+                final |= going & at_floor
+                # A lane that has stopped gaining is left to the next stage.
+                going &= ~at_floor & (steps < most) & ((radii <= targets) | (radii < last / 2))
+                last = radii
+                if not self.refits or time.monotonic() >= run.options.deadline:
+                    break
+            return final
+
+        yield Pass(kernel, pending, _count_lanes(problem, len(pending), threads), threads)
+
+
+class DescentEstimate(SharedDescent):
+    name = "rough_fit"
+    refits = False
+    guesses = True
+
+    def takes(self, run: SetRun) -> bool:
+        return run.options.estimates and can_descend(run)
+
+
+def _count_lanes(problem: FlatProblem, count: int, threads: int) -> int:
+    """Sparse lanes would only take turns on a CPU, and a few removals are better on all cores."""
+    entries = 4 * problem.num_rows * problem.num_classes + 24 * int(np.prod(problem.params_shape))
+    if not on_cpu(problem):
+        return min(count_lanes(problem, entries), 4 ** int(np.ceil(np.log2(count) / 2)))
+    fits = isinstance(problem.features, Dense) and entries <= _CPU_ENTRIES
+    return _CPU_LANES if fits and count >= 2 * _CPU_LANES * threads else 1
+
+
+class _Inverse(NamedTuple):
+    """Of the whole Hessian."""
+
+    matrix: Array
+
+    def precondition(self, vectors: Array) -> Array:
+        return matmul(vectors.ravel(), self.matrix).reshape(vectors.shape)
+
+
+def _set_up(run: SetRun, count: int) -> tuple[ByClass, Any]:
+    """The rows in the steps' precision, and the whole Hessian if it pays or else its blocks."""
+    rows, (width, classes) = run.problem.num_rows, run.problem.params_shape
+    size = width * classes
+    spared = _SPARED_PASSES * count * 4 * rows * (size + 16 * classes)
+    if _dense.can_store(run.problem) and rows * size**2 / 2 + 2 * size**3 <= spared:
+        return run.shared(_invert)
+    shared = _shared.of(run)
+    return shared.origin.data, shared
+
+
+@jax.jit
+def _invert(problem: FlatProblem, full: Certificate) -> tuple[ByClass, _Inverse]:
+    curvature = problem.loss.curvature(full.dual, full.dual, 1.0)
+    hessian = plus_identity(_dense.data_hessian(problem, curvature, problem.row_costs))
+    inverse = factor_solve(cholesky(hessian), jnp.eye(len(hessian), dtype=hessian.dtype))
+    data = ByClass(rounded(_dense.dense(problem), jnp.float32))
+    return data, _Inverse(inverse.astype(jnp.float32))
+
+
+class _Lane(NamedTuple):
+    """One removal at its last certificate. Arrays by class have the steps' layout and precision,
+    except for `params`."""
+
+    weights: Array
+    params: Array
+    shares: Array
+    """The probabilities there."""
+    descent: Descent
+    """Its point is the change since then."""
+    steps: Array
+    ball: tuple[Array, Array, Array]
+    """The centre, the radius, and whether that is at the rounding floor."""
+
+
+def _shares(problem: FlatProblem, data: ByClass, dual: Array) -> Array:
+    at_label = is_label(problem.labels, problem.num_classes)
+    shares = jnp.where(at_label, abs(1 - dual.sum(1, keepdims=True)), dual)
+    return data.arranged(shares.astype(data.rows.dtype))
+
+
+@jax.jit
+def _begin(problem: FlatProblem, full: Certificate, data: ByClass, weights: Array) -> _Lane:
+    precision = data.rows.dtype
+    pairs = _PAIRS if full.params.size <= _LONGEST_REMEMBERED else 0
+    # A dual of the full fit's own need not be the probabilities of its parameters.
+    dual = problem.dual_at(full.params)
+    first = data.arranged(full.params - problem.dual_vector(dual)).astype(precision)
+    alphas = data.arranged(problem.coefficients(dual)).astype(precision)
+
+    def lane(weights: Array) -> _Lane:
+        gradient = first + data.combine(jnp.where(data.each_entry(weights == 0), alphas, 0))
+        descent = Descent.at(jnp.zeros_like(first), gradient, pairs)
+        ball = full.params, jnp.array(jnp.inf, problem.dtype), jnp.array(False)
+        return _Lane(
+            weights, full.params, _shares(problem, data, dual), descent, jnp.int32(0), ball
+        )
+
+    return each_lane(lane)(weights)
+
+
+def _shifts(data: ByClass, shares: Array, logits: Array) -> Array:
+    """The changes of the probabilities. Small ones keep their relative precision."""
+    factors = jnp.exp(logits)
+    series = logits * (1 + logits * (1 / 2 + logits * (1 / 6 + logits / 24)))
+    rises = shares * jnp.where(abs(logits) < 0.05, series, factors - 1)
+    growths, totals = data.over_classes(rises), data.over_classes(shares * factors)
+    return (rises - shares * data.each_entry(growths)) * data.each_entry(1 / totals)
+
+
+@jax.jit
+def _round(
+    problem: FlatProblem,
+    data: ByClass,
+    inverse: Any,
+    lanes: _Lane,
+    targets: Array,
+    gain: Array,
+    max_steps: Array,
+) -> _Lane:
+    """Steps until each radius seems to be within its target or to have shrunk by `gain`, and then
+    certifies. A lane with an infinite target stays as it is."""
+    precision = data.rows.dtype
+    scale = scale_of(problem).astype(precision)
+
+    def radius(descent: Descent) -> Array:
+        return jnp.sqrt((descent.gradient**2).sum((-2, -1))) / 2
+
+    def step(descent: Descent, first: Array, shares: Array, weights: Array) -> Descent:
+        costs = data.each_entry(problem.but(weights=weights).row_costs.astype(precision))
+        move = descent.move(inverse.precondition)
+        change = descent.point + move
+        shifts = _shifts(data, shares, data.scores(scale * change))
+        return descent.after(move, first + change + data.combine(costs * shifts))
+
+    goals = jnp.maximum(0.95 * targets, gain * radius(lanes.descent))
+    last = jnp.minimum(lanes.steps + _ROUND_STEPS, max_steps)
+
+    def going(state: tuple[Descent, Array]) -> Array:
+        return (radius(state[0]) > goals) & (state[1] < last)
+
+    def advance(state: tuple[Descent, Array]) -> tuple[Descent, Array]:
+        moving, given = going(state), (lanes.descent.gradient, lanes.shares, lanes.weights)
+        moved = each_lane(step)(state[0], *given)
+        # A lane that has arrived stays, since further steps would only follow the rounding.
+        kept = jax.vmap(select)(moving, moved._replace(memory=None), state[0]._replace(memory=None))
+        return kept._replace(memory=moved.memory), state[1] + moving
+
+    def certify(lane: _Lane) -> _Lane:
+        params = lane.params + data.arranged(lane.descent.point)
+        no_dual = jnp.zeros(problem.dual_shape, problem.dtype)
+        proved = problem.but(weights=lane.weights).certify(params, no_dual)
+        size = jnp.where(proved.convex, (1 + gamma(16, problem.dtype)) * proved.radius(), jnp.inf)
+        gradient = data.arranged(proved.residual).astype(precision)
+        return lane._replace(
+            params=params,
+            shares=_shares(problem, data, proved.dual),
+            descent=lane.descent._replace(point=jnp.zeros_like(gradient), gradient=gradient),
+            ball=(proved.center, size, proved.at_floor),
+        )
+
+    start = lanes.descent, lanes.steps
+    descents, steps = jax.lax.while_loop(lambda state: going(state).any(), advance, start)
+    ended = lanes._replace(descent=descents, steps=steps), jnp.isfinite(targets)
+    return jax.lax.map(lambda lane: when(lane[1], certify, lane[0]), ended)
