@@ -118,5 +118,20 @@ PROBES = {
     f"memory-{word}": Case(None, "estimates.at_ten_times_the_rows", options | {"num_rows": 3000})
     for word, options in [("max-ent", _MAX_ENT), ("max-hinge", _MAX_HINGE)]
 }
+GROUPS = {
+    f"groups-{count}-{data}": Case(data, "groups.against_loop", {"count": count, **options})
+    for count in (100, 5)
+    for data, options in [
+        ("digits", {"loss": "max_ent", "C": 1.0}),
+        ("letter", {"loss": "max_ent", "C": 1.0}),
+        ("banking77_minilm", _MAX_ENT),
+    ]
+} | {
+    f"groups-{count}-digits-max-hinge": Case(
+        "digits", "groups.against_loop", {"count": count, "loss": "max_hinge", "C": 1.0}
+    )
+    for count in (100, 5)
+}
 ALL = FITS | VARIANTS | LARGE | SCALING | RECOMPILATION | DENSE_LEAVE_ONE_OUT | NORMS_AND_KERNELS
 ALL |= ELASTIC_NET | CHAINS | OWN_DATA | PROBES
+ALL |= GROUPS
