@@ -2,13 +2,16 @@
 
 import dataclasses
 import warnings
+from typing import Any
 
 import numpy as np
 
 from jaxmc.loo import LeaveOneOut
 from jaxmc.loo._driver import leave_out_quietly, require_need, undecided
+from jaxmc.loo._groups import warn_of_lone_classes
 from jaxmc.problems import FlatProblem
 from jaxmc.selection._result import SelectionWarning
+from jaxmc.selection._splits import Sample
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,7 +34,15 @@ class Audit:
     """Whether `suggested` is provably the exact fit's prediction."""
 
 
-def audit(problem: FlatProblem, loo: LeaveOneOut | None = None, *, need: str = "scores") -> Audit:
+def audit(
+    problem: FlatProblem,
+    loo: LeaveOneOut | None = None,
+    *,
+    need: str = "scores",
+    groups: Any = None,
+    folds: Any = None,
+    seed: int = 0,
+) -> Audit:
     """Ranks the rows by held-out margin, so that the likeliest wrong labels come first.
 
     Args:
@@ -40,6 +51,10 @@ def audit(problem: FlatProblem, loo: LeaveOneOut | None = None, *, need: str = "
             should be "scores", or `margin_error` will be wide.
         need: that of the computed `loo`. "estimates" ranks the rows with no refit, and proves
             fewer of them `disputed`.
+        groups: a number or text for each row, which is then judged by the fit without its group.
+        folds: in any form that `select` takes, if each row is held out once and from a fit of all
+            other folds. A row is then judged by the fit without its fold.
+        seed: shuffles the rows before they are dealt into folds.
 
     Warns:
         SelectionWarning: if a row did not meet its need.
@@ -48,7 +63,12 @@ def audit(problem: FlatProblem, loo: LeaveOneOut | None = None, *, need: str = "
         raise ValueError(f"audit needs a Problem of rows or lists, not a {type(problem).__name__}")
     require_need(need)
     if loo is None:
-        loo = leave_out_quietly(problem, need=need)
+        sets = _sets(problem, groups, folds, seed)
+        loo = leave_out_quietly(problem, need=need, groups=sets)
+        if loo.groups is not None:
+            warn_of_lone_classes(problem, loo.groups, loo.rows)
+    elif groups is not None or folds is not None:
+        raise ValueError("give groups or folds without loo, which has held its rows out already")
     if not isinstance(loo, LeaveOneOut):
         raise ValueError(f"loo must come from leave_one_out, but got a {type(loo).__name__}")
     if loo.solution.dual.shape != problem.dual_shape:
@@ -73,3 +93,18 @@ def audit(problem: FlatProblem, loo: LeaveOneOut | None = None, *, need: str = "
         disputed=(margin < -error) | (loo.certified[order] & (loo.prediction[order] != labels)),
         certified=loo.certified[order],
     )
+
+
+def _sets(problem: FlatProblem, groups: Any, folds: Any, seed: int) -> Any:
+    """The `groups` of `leave_one_out`."""
+    if folds is None:
+        return groups
+    labels = np.asarray(problem.labels)
+    y = np.array(problem.class_labels)[labels] if problem.class_labels else labels
+    splits = Sample.of(None, y, groups, labels, np.asarray(problem.weights)).split(folds, seed)
+    if not splits.is_partition(len(labels)):
+        raise ValueError(
+            "audit needs folds that hold each row out exactly once, from a fit of all other rows, "
+            "as KFold and GroupKFold do"
+        )
+    return splits.folds

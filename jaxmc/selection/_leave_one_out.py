@@ -1,4 +1,4 @@
-"""Holding out each row in turn."""
+"""Holding out each row, or each group, in turn."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 
 from jaxmc.hessians import _dense
-from jaxmc.loo import LeaveOneOut
+from jaxmc.loo import Journal, LeaveOneOut
 from jaxmc.loo._driver import leave_out_quietly, polish, undecided
 from jaxmc.loo._lanes import count_threads, on_cpu, on_threads
+from jaxmc.loo._refit import resolve_score_tol
 from jaxmc.losses import MaxEnt
 from jaxmc.problems import FlatProblem
+from jaxmc.selection._checkpoints import Checkpoints, PointJournal
 from jaxmc.selection._grid import Point
 from jaxmc.selection._path import Settings, shortfall
+from jaxmc.selection._splits import LeftOut
 from jaxmc.selection._verdict import Trial, Verdict
 from jaxmc.solvers import Solution
 from jaxmc.solvers._record import record
@@ -23,16 +26,20 @@ _SHARED_ENTRIES = 2**22
 
 def leave_each_out(
     problem: FlatProblem,
-    counted: np.ndarray,
+    weights: np.ndarray,
+    left: LeftOut,
     path: list[Point],
     settings: Settings,
     progress: Callable[[int, int], Any],
+    checkpoints: Checkpoints,
 ) -> Iterator[Trial]:
     """The trial of each point."""
-    num_rows, threads = problem.num_rows, _count_points(problem, settings)
+    num_rows, threads = len(left.rows), _count_points(problem, settings)
+    counted = weights[left.rows] > 0
+    mask = True if problem.mask is None else np.asarray(problem.mask)[left.rows]
 
-    def run(job: tuple[int, Solution]) -> LeaveOneOut:
-        index, solution = job
+    def run(job: tuple[int, tuple[Solution, Journal]]) -> LeaveOneOut:
+        index, (solution, journal) = job
 
         def report(done: int, _: int) -> None:
             progress(index * num_rows + done, len(path) * num_rows)
@@ -40,38 +47,46 @@ def leave_each_out(
         return leave_out_quietly(
             path[index].of(problem),
             solution,
+            rows=left.rows,
+            groups=left.groups,
             need=settings.need,
             solver=settings.solver,
             max_steps=settings.max_steps,
             progress=report if threads == 1 else None,
+            journal=journal,
         )
 
-    jobs = enumerate(_full_fits(problem, path, settings))
+    jobs = enumerate(_full_fits(problem, path, settings, checkpoints))
     for done, loo in enumerate(
         map(run, jobs) if threads == 1 else on_threads(run, jobs, threads), 1
     ):
+        checkpoints.flush()
         progress(done * num_rows, len(path) * num_rows)
         # A certified prediction is decided, however far off the estimate of its margin may be.
-        verdict = Verdict(loo.prediction, loo.margin, np.where(loo.certified, 0, loo.score_error))
+        decided = abs(loo.margin) > np.where(loo.certified, 0, loo.score_error)
+        scores = np.where(mask, loo.scores, -np.inf) if settings.scores else None
+        verdict = Verdict(loo.prediction, loo.margin, loo.score_error, decided, scores)
         cause = shortfall(loo.solution)
-        met = loo.converged if settings.need == "estimates" else verdict.decided
-        if cause is None and (left := np.count_nonzero(counted & ~met)):
-            cause = f"{left} held-out rows are undecided: {undecided()}"
+        met = loo.converged if settings.need == "estimates" else decided
+        if settings.precise and settings.need == "scores":
+            met = loo.score_error <= float(resolve_score_tol(problem, None))
+        if cause is None and (short := np.count_nonzero(counted & ~met)):
+            cause = f"{short} held-out rows are undecided: {undecided()}"
         yield Trial(verdict, cause, [record(loo.solution)], loo.solution, loo)
 
 
-def _full_fits(base: FlatProblem, path: list[Point], settings: Settings) -> Iterator[Solution]:
+def _full_fits(
+    base: FlatProblem, path: list[Point], settings: Settings, checkpoints: Checkpoints
+) -> Iterator[tuple[Solution, Journal]]:
     """Each from its neighbour's, by the method and to the precision that `leave_one_out` wants."""
     solution: Solution | None = None
-    corner = solution
+    corner, options = solution, (settings.solver, settings.max_steps, settings.need)
     for point in path:
-        problem, first = point.of(base), point.C == path[0].C
+        first, journal = point.C == path[0].C, PointJournal(checkpoints.within(point))
         start = corner if first else solution
-        solution = polish(problem, start, None, settings.solver, settings.max_steps, settings.need)[
-            0
-        ]
+        solution = journal.solution or polish(point.of(base), start, None, *options)[0]
         corner = solution if first else corner
-        yield solution
+        yield solution, journal
 
 
 def _count_points(problem: FlatProblem, settings: Settings) -> int:

@@ -17,8 +17,9 @@ from jax import Array
 
 from jaxmc.loo._ball import exact_scores
 from jaxmc.loo._lanes import BATCHED_TURN
-from jaxmc.loo._refit import require_convexity
+from jaxmc.loo._refit import require_convexity, resolve_score_tol
 from jaxmc.problems import Certificate, FlatProblem, Reading
+from jaxmc.selection._checkpoints import Checkpoints
 from jaxmc.selection._grid import Point
 from jaxmc.selection._verdict import Trial, Verdict, judge
 from jaxmc.solvers import Solution, Solver, Status, _loop
@@ -40,26 +41,45 @@ class Settings(NamedTuple):
     max_steps: Any
     refine: bool = True
     need: str = "predictions"
+    scores: bool = False
+    """Whether verdicts keep the scores."""
+    precise: bool = False
+    """Whether `refine` also brings them within leave-one-out's default `score_tol`."""
 
 
 def follow(
     problem: FlatProblem,
     path: list[Point],
     examine: Examiner,
-    counted: np.ndarray,
+    held: tuple[np.ndarray, ...],
+    weights: np.ndarray,
     settings: Settings,
+    checkpoints: Checkpoints,
+    init: Solution | None = None,
 ) -> Iterator[Trial]:
-    """The trial of each point. `counted` marks the rows that `examine` should decide."""
+    """The trial of each point.
+
+    Args:
+        held: the index of the rows to judge, among any lanes and the rows that `examine` sees.
+        weights: of the rows that it sees. Those without any need not be decided.
+    """
     lanes = problem.weights.shape[:-1]
-    zeros = tuple(np.zeros(lanes + a.shape, a.dtype) for a in _loop.starting_point(problem, None))
-    start: tuple[Any, ...] = zeros
+    counted = np.zeros(lanes + weights.shape, bool)
+    counted[held] = weights[held[-1]] > 0
+    start: tuple[Any, ...] = tuple(
+        np.array(np.broadcast_to(a, lanes + a.shape)) for a in _loop.starting_point(problem, init)
+    )
     corner = start
     for point in path:
-        first = point.C == path[0].C
-        trial = _trial(problem, point, corner if first else start, examine, counted, settings)
-        assert trial.solution is not None
-        start = trial.solution.params, trial.solution.dual
-        corner = start if first else corner
+        saved, first = checkpoints.within(point), point.C == path[0].C
+        if (trial := saved.load_trial()) is None:
+            trial = _trial(problem, point, corner if first else start, examine, counted, settings)
+            assert trial.solution is not None
+            start = trial.solution.params, trial.solution.dual
+            corner = start if first else corner
+            verdict = trial.verdict if settings.scores else trial.verdict._replace(scores=None)
+            trial = trial._replace(verdict=jax.tree.map(lambda field: field[held], verdict))
+            saved.save_trial(trial)
         yield trial
 
 
@@ -89,6 +109,7 @@ def _trial(
     tol = np.array(_loop.default_tol(base) if settings.tol is None else settings.tol, base.dtype)
     solve = _solve_lanes if lanes else _loop.solve_to
     score_tol, steps = np.full(lanes, np.inf, base.dtype), np.zeros(lanes, np.int32)
+    most = float(resolve_score_tol(base, None)) if settings.precise else np.inf
     began = time.perf_counter()
     for _ in range(1 + _ROUNDS):
         with BATCHED_TURN if lanes else contextlib.nullcontext():
@@ -96,7 +117,8 @@ def _trial(
             require_convexity(np.asarray(certificate.convex))
         verdict = examine(point, certificate)
         start, steps = (solution.params, solution.dual), steps + np.asarray(solution.steps)
-        score_tol = _needed_precision(verdict, counted, score_tol, np.asarray(solution.status))
+        status = np.asarray(solution.status)
+        score_tol = _needed_precision(verdict, counted, score_tol, status, most)
         if np.isinf(score_tol).all() or not settings.refine:
             break
     solution = dataclasses.replace(solution, steps=jax.device_put(steps))
@@ -104,15 +126,18 @@ def _trial(
 
 
 def _needed_precision(
-    verdict: Verdict, counted: np.ndarray, asked: np.ndarray, status: np.ndarray
+    verdict: Verdict, counted: np.ndarray, asked: np.ndarray, status: np.ndarray, most: float
 ) -> np.ndarray:
-    """For each lane, a `score_tol` that should decide its open rows; inf if none would help."""
+    """For each lane, a `score_tol` that should decide its open rows, and bring every error within
+    `most`; inf if none would help."""
     lead, error = abs(verdict.margin), verdict.score_error
     # A margin of exactly zero is a tie of structure, as for a row with no known feature.
-    hopeful = counted & ~verdict.decided & (lead > 0) & np.isfinite(error)
+    wanted = np.where(~verdict.decided & (lead > 0), np.maximum(lead / 4, error / _GAIN), np.inf)
+    wanted = np.where(error > most, np.minimum(wanted, most / 2), wanted)
+    hopeful = counted & np.isfinite(wanted) & np.isfinite(error)
     # A solver that fell short of what it was asked has reached its floor or its cap.
     able = (status == int(Status.CONVERGED)) & (np.where(hopeful, error, 0).max(-1) <= 2 * asked)
-    needed = np.where(hopeful, np.maximum(lead / 4, error / _GAIN), np.inf).min(-1)
+    needed = np.where(hopeful, wanted, np.inf).min(-1)
     return np.asarray(np.where(able, needed, np.inf), asked.dtype)
 
 

@@ -24,23 +24,24 @@ def plot(selection: Selection, axes: "Axes | None" = None, *, legend: bool = Tru
         axes = plt.subplots(layout="constrained")[1]
     table, metric = selection.table, selection.metric
     values, orders = table["C"], table["norm_order"]
-    error, low, high = (100 * table[metric + end] for end in ("", "_low", "_high"))
+    factor, unit, widest = (1, "", np.inf) if metric == "log_loss" else (100, "%", 100)
+    error, low, high = (factor * table[metric + end] for end in ("", "_low", "_high"))
     for order in np.unique(orders)[::-1]:
         line = orders == order
         axes.plot(values[line], error[line], "o-", markersize=4, label=f"norm_order {order:g}")
     if (failed := ~table["converged"]).any():
         axes.plot(values[failed], error[failed], "kx", markersize=9, label="not converged")
-    chosen = f"chosen: C = {selection.C:.3g}, {error[selection.best]:.3g}%"
+    chosen = f"chosen: C = {selection.C:.3g}, {error[selection.best]:.3g}{unit}"
     axes.plot(selection.C, error[selection.best], "ko", markersize=12, mfc="none", label=chosen)
     # The limits follow the estimates, since one wide interval would flatten every line.
     limits = axes.get_ylim()
-    if (wide := (high > low) & (high - low < 100)).any():
+    if (wide := (high > low) & (high - low < widest)).any():
         ends = values[wide], low[wide], high[wide]
         axes.vlines(*ends, color="0.5", linewidth=3, alpha=0.5, label="certified range")
-    if (unknown := high - low >= 100).any():
+    if (unknown := high - low >= widest).any():
         axes.plot(values[unknown], error[unknown], "wo", markersize=2, zorder=3)
         axes.plot([], [], "ko", markersize=4, mfc="none", label="no certified range")
-    name = f"{_method(selection)} {metric.replace('_', ' ')} (%)"
+    name = f"{_method(selection)} {metric.replace('_', ' ')}" + " (%)" * bool(unit)
     axes.set(xscale="log", xlabel="C", ylabel=name, ylim=limits)
     axes.grid(alpha=0.3)
     if legend:

@@ -109,6 +109,11 @@ class Training:
         self._y, self._class_weight = np.asarray(as_classes(y, self.labels)), class_weight
         self.preprocessing = Preprocessing(scaling, bool(intercept), kernel)
 
+    @property
+    def inputs(self) -> tuple[Any, ...]:
+        """All that the problems depend on, beside their weights."""
+        return self.rows, self._y, self._class_weight, self.preprocessing, self.options
+
     def prepare(self, weights: np.ndarray) -> Prepared:
         """Fits whatever depends on the data to the rows with these weights."""
         rows, scaling = self.rows, None

@@ -8,6 +8,7 @@ import scipy.sparse
 
 from jaxmc import _inputs, _names
 from jaxmc.problems import Certificate, FlatProblem, as_classes, make_problem
+from jaxmc.selection._checkpoints import Checkpoints
 from jaxmc.selection._grid import Point
 from jaxmc.selection._path import Examiner, Settings, examiner, follow
 from jaxmc.selection._training import Prepared, Rows, Training, as_rows, is_precomputed
@@ -22,6 +23,7 @@ def validate(
     path: list[Point],
     settings: Settings,
     progress: Callable[[int, int], Any],
+    checkpoints: Checkpoints,
 ) -> HeldOut:
     """The validation rows, and the trial of each point on them."""
     if not isinstance(validation, tuple | list) or not 2 <= len(validation) <= 4:
@@ -42,7 +44,8 @@ def validate(
         raise ValueError(f"validation: {error}") from None
 
     def trials() -> Iterator[Trial]:
-        each = follow(prepared.problem, path, examine, weights > 0, settings)
+        held, saved = (np.arange(rows.size),), checkpoints.within(rows, labels, weights, mask)
+        each = follow(prepared.problem, path, examine, held, weights, settings, saved)
         for done, trial in enumerate(each, 1):
             progress(done, len(path))
             yield trial

@@ -15,6 +15,7 @@ from sklearn.utils.class_weight import compute_sample_weight
 
 import jaxmc
 from jaxmc.selection import SelectionWarning, _folds, _leave_one_out, plot, select
+from jaxmc.selection._splits import Sample
 from jaxmc.solvers import _loop
 
 pytestmark = pytest.mark.filterwarnings("ignore:the best .* edge")
@@ -165,12 +166,13 @@ def test_class_weights_train_but_do_not_count():
 def test_folds_are_stratified_and_seeded():
     labels = np.repeat([0, 1, 2], [50, 23, 3])
     weights = np.where(np.arange(76) % 4 == 0, 0.0, 1)
-    folds = _folds.assign_folds(5, 0, labels, weights)
+    sample = Sample.of(None, labels, None, labels, weights)
+    folds = sample.split(5, 0).folds
     counts = np.array([np.bincount(labels, weights * (folds == fold)) for fold in range(5)])
     assert np.ptp(counts, axis=0).max() == 1
     assert np.ptp(counts.sum(1)) <= 1
-    assert np.array_equal(folds, _folds.assign_folds(5, 0, labels, weights))
-    assert not np.array_equal(folds, _folds.assign_folds(5, 1, labels, weights))
+    assert np.array_equal(folds, sample.split(5, 0).folds)
+    assert not np.array_equal(folds, sample.split(5, 1).folds)
 
 
 def split(case):

@@ -85,6 +85,8 @@ def _by_other_keys(config: Config) -> _Rules:
     yield "model.norm_order", has_orders, "select.norm_order has the values to try"
     yield "select.refine", config.selects_by_rows, "it is for select.folds or validation rows"
     yield "select.need", not config.selects_by_rows, "it is for leave-one-out"
+    by_scores = config.select.metric == "log_loss" and config.select.need != "estimates"
+    yield "select.need", by_scores, 'the log loss takes "scores", unless that is "estimates"'
     yield "seed", not _is_random(config, config.bounds.risk), "nothing is drawn at random"
 
 

@@ -15,6 +15,9 @@ from launch.runs import (
     standardised,
     write_table,
 )
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 from sklearn.preprocessing import StandardScaler
 
 import jaxmc
@@ -92,6 +95,9 @@ class TestHeldOut:
     [
         ("--config.select.folds=151", "from 2 to the 150 rows"),
         ("--config.select.folds=data", "needs data.fold"),
+        ("--config.select.outer=data", 'outer = "data" needs data.fold'),
+        ("--config.select.outer=2 --config.select.folds=80", "within outer fold 0"),
+        ("--config.select.metric=log_loss --config.model.loss=max_hinge", "Fit MaxEnt"),
         ("--config.select.norm_order=1,2", "select.norm_order: leave-one-out needs"),
         ("--config.select.C=1e-45 --config.dtype=float32", "finite in float32"),
     ],
@@ -118,3 +124,39 @@ def test_the_audit_puts_flipped_labels_first_and_suggests_the_true_ones(launch):
     assert results()["num_disputed"] == np.sum(ranked("disputed") == "true") >= 2
     assert "=plant 140" in printed.out
     assert matplotlib.image.imread(OUT / "audit.png").std() > 0
+
+
+@pytest.mark.usefixtures("no_plots")
+class TestSubjects:
+    SUBJECTS = np.array([f"s{n % 6}" for n in range(150)])
+
+    @pytest.fixture
+    def data(self, launch):
+        write_table("iris.csv", iris_table(who=self.SUBJECTS, site=["b", "a"] * 75, y=Y))
+        flags = f"--config.data.features={','.join(iris_table())} --config.data.subject=who"
+        return f"{PATH} --config.data.train=iris.csv {flags}"
+
+    def test_each_is_left_out_and_the_log_loss_chooses(self, launch, data):
+        printed = launch(f"{data} --config.select.metric=log_loss")
+        for C, low, high in zip(GRID, table("log_loss_low"), table("log_loss_high"), strict=True):
+            peer = LogisticRegression(C=C, fit_intercept=False, solver="newton-cg", tol=1e-10)
+            options = {"cv": LeaveOneGroupOut(), "groups": self.SUBJECTS, "method": "predict_proba"}
+            exact = log_loss(Y, cross_val_predict(peer, standardised(), Y, **options))
+            assert low - 1e-8 <= exact <= high + 1e-8 < low + 0.02
+        assert f"leave-one-group-out log loss of {table('log_loss').min():.4f}" in printed.out
+        again = launch(start="--config out/config.toml")
+        assert (printed.err + again.err).count("not used") == 2 * printed.err.count("model.C is")
+
+    @pytest.mark.parametrize("outer", ["3", "data --config.data.fold=site"])
+    def test_outer_folds_judge_the_whole_procedure(self, launch, data, outer):
+        printed = launch(f"{data} --config.select.folds=2 --config.select.outer={outer}")
+        fold, names = column("outer_fold", str), column("fold", str, "nested.csv")
+        assert set(names) == ({"0", "1", "2"} if outer == "3" else {"a", "b"})
+        assert len(set(zip(self.SUBJECTS, fold, strict=True))) == 6
+        predictions = column("nested_prediction")
+        for name, C in zip(names, column("C", table="nested.csv"), strict=True):
+            assert (predictions[fold == name] == held_out(fold != name, fold == name, C)).all()
+        error = np.mean(predictions != Y)
+        assert results()["nested_error"] == results()["nested"]["error_high"] == error
+        assert f"{error:.2%} (certified: {error:.2%})" in printed.out
+        assert printed.err.count("not used") == printed.err.count("model.C is not used")

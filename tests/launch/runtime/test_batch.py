@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 from launch.runs import OUT, column, results
 
+from jaxmc.selection import _path
+
 pytestmark = pytest.mark.usefixtures("no_plots")
 
 START = "--config iris.toml"
@@ -111,6 +113,22 @@ def test_four_devices_reproduce_one(launch, start):
 def saved_rows(folder):
     files = Path(folder).glob("checkpoints/*-rows-*.npz")
     return [row for file in files for row in np.load(file)["rows"]]
+
+
+def test_a_killed_nested_selection_goes_on(launch, start, monkeypatch):
+    flags = "--config.experiment=select --config.select.C=0.1,10 --config.select.folds=2"
+    flags += " --config.select.outer=3"
+    # An outer fold is five fits and six checkpoints, so the second has two of its fits saved.
+    finish(start(f"{flags} --workdir cut", fault="SIGKILL checkpoint 9"), -signal.SIGKILL)
+    launch(flags)
+    fits, trial = [], _path._trial
+    monkeypatch.setattr(_path, "_trial", lambda *given: fits.append(given) or trial(*given))
+    assert "continuing" in launch(f"{flags} --workdir cut").err
+    assert len(fits) == 3 + 5 + 4
+    for name in ("outer_fold", "nested_prediction", "held_out_prediction"):
+        np.testing.assert_array_equal(column(name, folder=Path("cut")), column(name))
+    assert results(Path("cut"))["nested_error"] == results()["nested_error"] > 0
+    assert not Path("cut/checkpoints").exists()
 
 
 def assert_notices(dying, other):
