@@ -13,7 +13,7 @@ from jaxmc.data.dataset import Dataset
 from jaxmc.data.options import Expected, ReadOptions
 from jaxmc.data.tables import cells, layout
 from jaxmc.data.tables.columns import is_label_name
-from jaxmc.data.text import clean, quote, read_bytes, to_utf8
+from jaxmc.data.text import clean, quote, read_bytes, simplify, to_utf8
 
 
 def with_label_file(
@@ -81,6 +81,7 @@ def _from_table(
     blocks = list(table.blocks([], list(range(table.width))))
     columns = [[clean(c) for block in blocks for c in block.texts[n]] for n in range(table.width)]
     names, notes = table.names, []
+    is_name = is_label_name if role == "label" else _is_subject_name
     if names is None and len(columns[0]) == count + 1:
         names = tuple(column.pop(0) for column in columns)
         first, others = names[-1], columns[-1]
@@ -91,13 +92,17 @@ def _from_table(
                 f"{quote(first)}, is a header, set data.header = true."
             )
         notes.append(f"{quote(first)} is taken for a header")
-    elif names is None and is_label_name(columns[-1][0]) and columns[-1][0] not in columns[-1][1:]:
+    elif names is None and is_name(columns[-1][0]) and columns[-1][0] not in columns[-1][1:]:
         names = tuple(column.pop(0) for column in columns)
-    if names and is_label_name(names[0]) and not is_label_name(names[-1]):
+    if names and is_name(names[0]) and not is_name(names[-1]):
         columns.reverse()
     if table.width == 2:
         _require_order(path, columns[0], ids)
     return columns[-1], notes
+
+
+def _is_subject_name(name: str) -> bool:
+    return bool(re.fullmatch(r"(subject|group|patient|participant)(s|id)?", simplify(name)))
 
 
 def _require_order(path: Path, ids: list[str], known: np.ndarray | None) -> None:

@@ -111,6 +111,8 @@ def _finish(plan: Plan, task: Task, site: Site, store: Store | None) -> int:
         return fail(f"the results could not be written: {error}", CANNOT_WRITE)
     with contextlib.suppress(OSError):
         print(f"\nWrote {store.folder}")
+    for note in report.notes:
+        print(f"note: {note}", file=sys.stderr)
     for warning in report.warnings + report.shortfalls:
         print(f"warning: {warning}", file=sys.stderr)
     return NOT_CONVERGED if report.shortfalls else DONE

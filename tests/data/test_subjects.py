@@ -83,3 +83,9 @@ def test_a_file_of_subjects_also_covers_the_rows_left_out(read_as, tmp_path, con
     assert with_subjects(data, path, ReadOptions()).columns["subject"].tolist() == ["p", "q r", "p"]
     with pytest.raises(ValueError, match=r"data\.subject_file: .* subjects for 2 rows"):
         with_subjects(read_as("u,y\n1.5,a\n2.5,b\n"), path, ReadOptions())
+
+
+def test_a_header_does_not_pass_for_a_missing_subject(read_as, tmp_path):
+    (path := tmp_path / "who").write_text("patient_id\np\n")
+    with pytest.raises(ValueError, match="1 subjects for 2 rows"):
+        with_subjects(read_as("u,y\n1.5,a\n2.5,b\n"), path, ReadOptions())

@@ -29,6 +29,7 @@ import jaxmc
 from jaxmc.launch.experiments import fit
 
 LOO = "--config.experiment=leave_one_out"
+OF_LOO = "distances|classes|confusion|reliability"
 PRECOMPUTED = "--config.model.kernel=precomputed --config.data.scale=none"
 COMPOSITE = "--config.model.loss=composite --config.model.psi=log1p --config.model.phi=exp"
 
@@ -257,7 +258,7 @@ class TestRuns:
         assert "other data" in launch(f"{data} {LOO}", status=2).err
         assert contents() == before
         launch(f"{data} --overwrite")
-        assert set(contents()) == set(before) - {"distances.png"}
+        assert set(contents()) == {name for name in before if not re.match(OF_LOO, name)}
 
     def test_other_files_of_the_same_name_are_replaced_only_on_request(self, launch):
         OUT.mkdir()

@@ -176,8 +176,8 @@ class _Body:
             advice = "correct it, or list the column in data.ignore"
             return f"{quote(cell)} is not a number; {advice}{self.table.hint(self._line(row))}"
         return (
-            f"{quote(cell)} is not a number; name the column in data.label, data.id, data.ignore "
-            "or data.categorical"
+            f"{quote(cell)} is not a number; name the column in data.label, data.id, "
+            "data.subject, data.ignore or data.categorical"
         )
 
     def _lacking(self, absent: Any, column: int, what: str = "the value") -> None:

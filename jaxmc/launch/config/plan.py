@@ -114,7 +114,7 @@ def _locate(name: str) -> Path:
     package = Path(__file__).parents[2]
     # A wheel holds configs/ inside the package, a checkout beside it.
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    shipped = {file.stem: file for file in folder.glob("*.toml")}
+    shipped = {file.stem: file for file in folder.rglob("*.toml")}
     if name not in shipped:
         raise ValueError(
             f"--config {name}: no such file, and the shipped configs are "

@@ -192,6 +192,7 @@ class LooConfig(Table):
     score_tol: Positive | None = None
     rows: list[Index] | Count | None = None
     max_seconds: Positive | None = None
+    folds: _FromTwo | Literal["data", "one_of_each_class"] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -354,6 +355,8 @@ class Config(Table):
     @property
     def holds_out_folds(self) -> bool:
         """Whether those of `data.fold` are held out in turn."""
+        if self.leaves_out:
+            return self.loo.folds == "data"
         return self.experiment == "select" and "data" in (self.select.folds, self.select.outer)
 
     def defaults(self, name: str) -> dict[str, Any]:

@@ -14,8 +14,8 @@ _THEORY = ("expected_risk", "hinge_limit", "consistency", "complexity")
 _FOR_PREDICTION = {"test", "test_labels", "test_folds", *vars(ReadOptions())} - {"cost"}
 _RANKING = 'a ranking takes "scores", unless that is "estimates"'
 _BY_GROUP = (
-    'To hold groups out, name their column in data.subject, or set select.folds = "data" or '
-    "data.test_folds"
+    'To hold groups out, name their column in data.subject, or set loo.folds = "data", '
+    'select.folds = "data" or data.test_folds'
 )
 
 # Keys or whole tables with spaces between, whether they go unused, and why.
@@ -63,7 +63,8 @@ def _by_experiment(config: Config) -> _Rules:
     yield "loo.need", name == "audit" and config.loo.need == "scores", _RANKING
     yield "loo.max_seconds", config.loo.need == "estimates", "estimates make no refit"
     one_by_one = "rows are left out one by one, while the rest of their group stays in"
-    by_rows = (config.leaves_out or config.selects_by_rows) and not config.has_subjects
+    by_rows = (config.leaves_out and not config.loo.folds) or config.selects_by_rows
+    by_rows = by_rows and not config.has_subjects
     yield "data.fold", by_rows and not config.holds_out_folds, f"{one_by_one}. {_BY_GROUP}"
 
 
@@ -113,6 +114,7 @@ def _is_random(config: Config, with_bounds: bool | None) -> bool:
         or data.label_noise
         or name in ("expected_risk", "complexity")
         or (config.leaves_out and isinstance(config.loo.rows, int))
+        or (config.leaves_out and config.loo.folds not in (None, "data"))
         or (name == "select" and int in (type(config.select.folds), type(config.select.outer)))
         or (name not in _THEORY and with_bounds)
         or (config.solver.optimizer and optimizers.is_random(config.solver.optimizer))

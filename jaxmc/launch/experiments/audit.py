@@ -41,6 +41,8 @@ def run(job: Job, site: Site) -> Report:
         results={"num_disputed": disputed},
         tables={"audit.csv": columns},
         plots={"audit.png": functools.partial(plots.ranked_margins, audit=audit)},
-        summary=[("audit", f"{disputed:,} labels are disputed by the fit without their row")],
+        summary=[
+            ("audit", f"{disputed:,} labels are disputed by the fit without their {job.held_out}")
+        ],
         details=[[list(texts), *zip(*texts.values(), strict=True)]],
     )

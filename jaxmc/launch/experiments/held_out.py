@@ -42,6 +42,7 @@ def measure(job: Job, site: Site) -> Measured:
                 job.problem,
                 journal.first_fit,
                 rows=job.rows,
+                groups=job.groups and job.groups.numbers,
                 need=config.loo.need,
                 score_tol=config.loo.score_tol,
                 solver=job.solver,

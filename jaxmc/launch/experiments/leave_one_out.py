@@ -12,9 +12,13 @@ from jaxmc.launch.config import Config
 from jaxmc.launch.experiments import held_out
 from jaxmc.launch.experiments.assessment import assess
 from jaxmc.launch.experiments.task import Task
+from jaxmc.launch.inputs.examples import Examples
+from jaxmc.launch.inputs.groups import Groups
 from jaxmc.launch.inputs.job import Job, make_job
-from jaxmc.launch.reports import description, plots
+from jaxmc.launch.reports import description, evaluation, plots
 from jaxmc.launch.reports.report import Report, format_interval
+from jaxmc.loo._probabilities import held_out_probabilities
+from jaxmc.selection._weights import balanced
 
 _COLUMNS = (
     "margin",
@@ -35,7 +39,13 @@ def prepare(config: Config) -> Task:
 
 
 def files(job: Job) -> list[str]:
-    return [*description.files(job), *["distances.png"] * job.problem.block_normed, "margins.png"]
+    figures = [*["distances.png"] * _has_lemma(job), "margins.png"]
+    return [*description.files(job), *figures, *evaluation.files(job)]
+
+
+def _has_lemma(job: Job) -> bool:
+    """Lemma A.1 is about leaving out one row."""
+    return job.problem.block_normed and job.groups is None
 
 
 def report_on(job: Job, measured: held_out.Measured) -> Report:
@@ -50,7 +60,7 @@ def report_on(job: Job, measured: held_out.Measured) -> Report:
     columns = train.outcome(loo.prediction)
     columns |= {name: getattr(loo, name) for name in _COLUMNS}
     records, figures = {}, {}
-    if job.problem.block_normed:
+    if _has_lemma(job):
         lemma = bounds.loo_distance(job.problem, loo.solution, loo)
         largest = jax.tree.map(np.max, lemma)
         largest = dataclasses.replace(largest, quantity=f"largest {lemma.quantity}")
@@ -62,18 +72,35 @@ def report_on(job: Job, measured: held_out.Measured) -> Report:
             plots.distances, loo=loo, bound=lemma.value, norm_order=job.config.model.norm_order
         )
     columns |= {"train_margin": train_margin, "stage": loo.stage}
+    if job.groups:
+        columns[job.groups.noun] = job.groups.names[loo.rows]
+    notes = _on_lost_share(job, train, loo.prediction)
+    if evaluation.has_probabilities(job):
+        columns |= train.chances(loo.prediction, held_out_probabilities(loo))
+        if rough := np.count_nonzero(~(loo.score_error <= loo.score_tol)):
+            notes.append(
+                f"in rows.csv the probabilities of {rough:,} of {total:,} rows are not certified "
+                'to loo.score_tol, and may be far off. A finished run with loo.need = "scores" '
+                "certifies them."
+            )
     figures["margins.png"] = functools.partial(plots.held_out_margins, loo=loo, train=train_margin)
 
     # Not the library's rates, which count class weights too.
     _, interval = error_rate(train.is_wrong(loo.prediction), loo.certified, train.weights)
     remark = f" (certified: {format_interval(interval, '.2%')})"
-    report = description.with_errors(report, "LOO", train.errors(loo.prediction), remark)
+    if job.groups:
+        report = report.extended(summary=[("left out", _groups_line(job.groups))])
+    title = "held-out" if job.groups else "LOO"
+    report = description.with_errors(report, "LOO", train.errors(loo.prediction), remark, title)
+    report = evaluation.with_metrics(report, job, loo)
 
     counts = {name: int(columns[name].sum()) for name in ("refitted", "certified", "converged")}
     results = {
         "converged": report.results["converged"] and counts["converged"] == total,
         "bounds": records | report.results["bounds"],
         "loo_error_interval": interval,
+        "left_out": job.held_out,
+        "num_groups": job.groups and job.groups.total,
         "loo_rows": {"total": total, **counts},
         "loo_stages": {name: work._asdict() for name, work in loo.stage_summary.items()},
         "timed_out": loo.timed_out,
@@ -103,6 +130,38 @@ def report_on(job: Job, measured: held_out.Measured) -> Report:
         results=results,
         tables={"rows.csv": columns},
         plots=figures,
-        summary=[("LOO rows", f"{total:,}: {', '.join(tally)}"), ("settled by", ", ".join(stages))],
+        summary=[
+            (f"{title} rows", f"{total:,}: {', '.join(tally)}"),
+            ("settled by", ", ".join(stages)),
+        ],
         shortfalls=shortfalls,
+        notes=notes,
     )
+
+
+def _groups_line(groups: Groups) -> str:
+    sizes = np.bincount(groups.numbers)
+    span = format_interval((sizes.min(), sizes.max()), ",")
+    return f"each of {groups.total:,} {groups.noun}s in turn; rows in each: {span}"
+
+
+def _on_lost_share(job: Job, rows: Examples, prediction: np.ndarray) -> list[str]:
+    """A note if the predictions are worse than guessing, by two standard errors or more."""
+    if not rows.weights.any() or rows.data.kind != "rows":
+        return []
+    if job.config.loo.folds not in (None, "data"):  # Those keep the shares.
+        return []
+    # Whatever the classes' sizes, any guess that ignores the label has this balanced error.
+    chance, weights = 1 - 1 / len(rows.classes), balanced(rows.y, rows.weights)
+    spread = np.sqrt(chance * (1 - chance) * np.sum((weights / weights.sum()) ** 2))
+    if (error := rows.errors(prediction)["balanced_error"]) < chance + 2 * spread:
+        return []
+    remedy = 'loo.folds = "one_of_each_class" leaves out one row of each class at a time'
+    if rows.subjects is not None:
+        remedy = "a number in loo.folds leaves out subjects of every class at a time"
+    note = (
+        f"the held-out balanced error, {error:.1%}, is above the {chance:.1%} of guessing. Leaving "
+        f"a {job.held_out} out lowers the share of its own class, so a fit that finds little "
+        f"signal leans to the others. To keep the shares, {remedy}."
+    )
+    return [note]

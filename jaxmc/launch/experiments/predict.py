@@ -76,7 +76,7 @@ def run(model: Model, examples: Examples, files: list[str]) -> Report:
         scores = examples.scores(model)
         prediction = best(scores)
         columns = examples.outcome(prediction) | {"lead": margins(scores, scores.argmax(1))}
-        tables = [columns | _chances(examples, prediction, probabilities)]
+        tables = [columns | examples.chances(prediction, probabilities)]
         if isinstance(examples, Lists):
             tables.append(_candidates(examples, prediction, scores, probabilities))
     results = {
@@ -90,16 +90,6 @@ def run(model: Model, examples: Examples, files: list[str]) -> Report:
     if examples.data.labels is None:
         return report
     return description.with_errors(report, "test", examples.errors(prediction))
-
-
-def _chances(
-    examples: Examples, prediction: np.ndarray, probabilities: np.ndarray | None
-) -> dict[str, Any]:
-    """The probability of each prediction, and of each class."""
-    if probabilities is None:
-        return {}
-    each = {f"probability_{label}": probabilities[:, j] for j, label in enumerate(examples.classes)}
-    return {"probability": probabilities[np.arange(len(prediction)), prediction]} | each
 
 
 def _candidates(
@@ -118,7 +108,7 @@ def _tokens(
 ) -> dict[str, Any]:
     tokens, prediction = sequences.tokens, sequences.by_token(prediction)
     marginals = None if marginals is None else sequences.by_token(marginals)
-    columns = tokens.outcome(prediction) | _chances(tokens, prediction, marginals)
+    columns = tokens.outcome(prediction) | tokens.chances(prediction, marginals)
     del columns["row"]
     return _by_line(sequences, columns)
 

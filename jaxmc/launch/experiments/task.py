@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxmc.data.dataset import Dataset
+from jaxmc.data.dataset import WARNING, Dataset
 from jaxmc.launch.inputs.job import Job
 from jaxmc.launch.reports.report import Report
 from jaxmc.launch.runtime.site import Site
@@ -27,4 +27,6 @@ class Task(NamedTuple):
     @classmethod
     def of(cls, job: Job, run: Callable[[Site], Report], *files: str) -> "Task":
         datasets = {key: examples.data for key, examples in job.sets.items()}
+        doubts = job.groups.warnings if job.groups else ()
+        datasets["train"] = datasets["train"].with_note(*(WARNING + doubt for doubt in doubts))
         return cls(run, list(files), datasets, job.data_digest, job.sharded)

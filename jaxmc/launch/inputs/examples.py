@@ -103,6 +103,13 @@ class Examples:
         """The first columns of rows.csv."""
         return self.identify() | {"prediction": self.names(prediction)}
 
+    def chances(self, prediction: np.ndarray, probabilities: np.ndarray | None) -> dict[str, Any]:
+        """The columns with the probability of each prediction, and of each class."""
+        if probabilities is None:
+            return {}
+        each = {f"probability_{label}": probabilities[:, j] for j, label in enumerate(self.classes)}
+        return {"probability": probabilities[np.arange(len(prediction)), prediction]} | each
+
     def is_wrong(self, prediction: np.ndarray) -> np.ndarray:
         return (prediction != self.y) | (self.y < 0)
 

@@ -13,6 +13,7 @@ from jaxmc.launch.config import Config
 from jaxmc.launch.config.digests import data_digest
 from jaxmc.launch.inputs import reading, sharding
 from jaxmc.launch.inputs.examples import Examples, make_examples
+from jaxmc.launch.inputs.groups import Groups, make_groups
 from jaxmc.launch.inputs.memory import check_memory
 from jaxmc.launch.inputs.problem import make_kernel, make_problem, make_solver, require_pairing
 from jaxmc.models import Scaling
@@ -32,6 +33,7 @@ class Job:
         sharded: whether the fit's rows are split over all devices.
         kernel: with its gamma as a number; None for a linear model.
         rows: the indices of the examples to leave out, ascending; None is all.
+        groups: those that are left out whole, if any are.
         columns: where a precomputed kernel's files hold the training rows, and otherwise None.
     """
 
@@ -43,12 +45,18 @@ class Job:
     scaling: Scaling
     kernel: kernels.Kernel | None
     rows: np.ndarray | None
+    groups: Groups | None
     columns: precomputed.Columns | None
     data_digest: str
 
     @property
     def train(self) -> Examples:
         return self.sets["train"]
+
+    @property
+    def held_out(self) -> str:
+        """What leave-one-out removes at a time."""
+        return self.groups.noun if self.groups else "row"
 
 
 def make_job(config: Config) -> Job:
@@ -90,6 +98,7 @@ def make_job(config: Config) -> Job:
         scaling=scaling,
         kernel=kernel,
         rows=rows,
+        groups=make_groups(config, sets["train"], problem),
         columns=columns,
         data_digest=data_digest(inputs.datasets, layout),
     )

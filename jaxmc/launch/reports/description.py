@@ -94,19 +94,23 @@ def describe(
     return report
 
 
-def with_errors(report: Report, name: str, rates: dict[str, float], remark: str = "") -> Report:
+def with_errors(
+    report: Report, name: str, rates: dict[str, float], remark: str = "", title: str = ""
+) -> Report:
     """Adds the error rates of one set. The terminal shows the others where they differ."""
     shown = {metric: f"{value:.2%}" for metric, value in rates.items()}
     error = shown.pop("error")
     others = [f"{m.removesuffix('_error')} {text}" for m, text in shown.items() if text != error]
     return report.extended(
         results={f"{name.lower()}_{metric}": value for metric, value in rates.items()},
-        summary=[(f"{name} error", ", ".join([error + remark, *others]))],
+        summary=[(f"{title or name} error", ", ".join([error + remark, *others]))],
     )
 
 
 def _bounds(job: Job, solution: Solution, loo: jaxmc.LeaveOneOut | None) -> dict[str, bounds.Bound]:
-    applicable, table = bounds.applicable(job.problem, solution, loo), job.config.bounds
+    # These are theorems about leaving out one row.
+    applicable = {} if job.groups else bounds.applicable(job.problem, solution, loo)
+    table = job.config.bounds
     if table.risk and job.train.data.kind == "rows":
         key = jax.random.key(job.config.seed)
         applicable |= bounds.applicable_risk(

@@ -41,11 +41,13 @@ def render(report: Report, toml: str, results: dict[str, Any], title: str) -> di
     if report.model is not None:
         files["model.npz"] = model_file.to_bytes(report.model)
     files |= {name: _encode(to_csv(columns)) for name, columns in report.tables.items()}
-    with plots.showing(title) if report.plots else contextlib.nullcontext():
+    text = "".join(page.text for page in report.plots.values() if isinstance(page, plots.Page))
+    with plots.showing(title + text) if report.plots else contextlib.nullcontext():
         for name, draw in report.plots.items():
             plots.render(draw, title, buffer := io.BytesIO())
             files[name] = buffer.getvalue()
-    return files | report.files | {"results.json": _encode(to_json(results | report.results))}
+    results = results | report.results | ({"notes": report.notes} if report.notes else {})
+    return files | report.files | {"results.json": _encode(to_json(results))}
 
 
 def _encode(text: str) -> bytes:

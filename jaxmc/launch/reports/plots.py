@@ -15,9 +15,17 @@ from jaxmc.selection import Audit
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _BLUE, _RED, _GREY = "#0072b2", "#d55e00", "#777777"
 _SCREENED = "screened: certified range"
+
+
+class Page(NamedTuple):
+    """A plot that sizes and lays out an empty figure, and shows some of the user's `text`."""
+
+    draw: Callable[["Figure"], Any]
+    text: str = ""
 
 
 @contextlib.contextmanager
@@ -71,21 +79,29 @@ def _lacking(characters: set[str], font_file: str) -> set[str]:
     return {character for character in characters if not font.get_char_index(ord(character))}
 
 
-def render(draw: Callable[["Axes"], None], title: str, file: BinaryIO) -> None:
+def render(draw: Callable[["Axes"], None] | Page, title: str, file: BinaryIO) -> None:
     """Writes the PNG of `draw`. The title is plain text, whatever it contains."""
     from matplotlib import rc_context
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
     with rc_context({"agg.path.chunksize": 3000}):
-        # Fixed margins, since a layout engine would draw everything twice.
         figure = Figure(figsize=(7, 5.6), dpi=120)
-        axes = figure.add_axes((0.11, 0.21, 0.86, 0.7))
-        draw(axes)
-        size = np.clip(800 / max(map(len, title.split("\n"))), 7, 12)  # A long line still fits.
-        figure.text(0.5, 0.955, title, ha="center", va="center", size=size, parse_math=False)
-        figure.legend(loc="lower center", ncols=2, frameon=False, fontsize=9)
+        if isinstance(draw, Page):
+            draw.draw(figure)
+            figure.suptitle(title, size=_title_size(title, figure), parse_math=False)
+        else:
+            # Fixed margins, since a layout engine would draw everything twice.
+            draw(figure.add_axes((0.11, 0.21, 0.86, 0.7)))
+            size = _title_size(title, figure)
+            figure.text(0.5, 0.955, title, ha="center", va="center", size=size, parse_math=False)
+            figure.legend(loc="lower center", ncols=2, frameon=False, fontsize=9)
         FigureCanvasAgg(figure).print_png(file, pil_kwargs={"compress_level": 3})
+
+
+def _title_size(title: str, figure: "Figure") -> float:
+    """At which a long line still fits."""
+    return np.clip(114 * figure.get_figwidth() / max(map(len, title.split("\n"))), 7, 12)
 
 
 def training_margins(axes: "Axes", margin: np.ndarray) -> None:

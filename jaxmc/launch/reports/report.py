@@ -17,6 +17,8 @@ from jaxmc.models import Model
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+    from jaxmc.launch.reports.plots import Page
+
 # A spreadsheet takes text that starts with one of these for a formula. The apostrophe, which
 # prevents that, is listed too so that the escape can be undone.
 _ESCAPED_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
@@ -30,10 +32,11 @@ class Report:
         results: the fields of results.json.
         model: None if nothing was fitted, or the fit is not finite.
         tables: for each CSV file's name, its columns.
-        plots: for each file name, a function that draws on an Axes.
+        plots: for each file name, a function that draws on an Axes, or a Page.
         summary: (name, text) lines for the terminal.
         shortfalls: one message for each thing that did not converge.
         warnings: further messages, which leave the exit status at 0.
+        notes: explanations of the results.
         details: tables for the terminal, as lines of cells under a header.
         files: further files, as they are written.
     """
@@ -41,10 +44,11 @@ class Report:
     results: dict[str, Any]
     model: Model | None = None
     tables: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
-    plots: dict[str, Callable[["Axes"], None]] = dataclasses.field(default_factory=dict)
+    plots: dict[str, "Callable[[Axes], None] | Page"] = dataclasses.field(default_factory=dict)
     summary: list[tuple[str, str]] = dataclasses.field(default_factory=list)
     shortfalls: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
     details: list[Sequence[Sequence[str]]] = dataclasses.field(default_factory=list)
     files: dict[str, bytes] = dataclasses.field(default_factory=dict)
 
@@ -95,6 +99,11 @@ def to_columns(lines: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     """The columns of these lines, with None where a line has no entry."""
     keys = dict.fromkeys(key for line in lines for key in line)
     return {key: [line.get(key) for line in lines] for key in keys}
+
+
+def to_lines(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The reverse of `to_columns`."""
+    return [dict(zip(columns, line, strict=True)) for line in zip(*columns.values(), strict=True)]
 
 
 def numbers(values: Mapping[str, float]) -> list[tuple[str, str]]:

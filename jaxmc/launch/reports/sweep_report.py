@@ -92,7 +92,7 @@ def _flat(results: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             continue
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{key}.")
-        elif key.endswith("interval") and value:
+        elif key.endswith(("interval", "ends")) and value:
             yield from zip((f"{prefix}{key}.low", f"{prefix}{key}.high"), value, strict=True)
         elif not isinstance(value, list) and value is not None:
             yield prefix + key, value

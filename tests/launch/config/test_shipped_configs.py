@@ -12,7 +12,7 @@ from jaxmc.launch.config import keys, plan
 from jaxmc.launch.reports import figure
 
 ROOT = Path(__file__).parents[3]
-CONFIGS = sorted(file.stem for file in (ROOT / "configs").iterdir())
+CONFIGS = sorted(file.stem for file in (ROOT / "configs").rglob("*.toml"))
 SMALL = {
     "data.num_rows": "150",
     "data.num_classes": "3",
@@ -25,6 +25,8 @@ SMALL = {
 def shrinking(name):
     """Overrides that keep every axis and case, and at most two of an axis's numbers."""
     _, values = plan.read(name)
+    if values["data.train"].endswith(".csv"):
+        return {}
     axes = keys.dotted({k.removeprefix("sweep."): values[k] for k in values if "sweep." in k})
     flags = {
         f"sweep.{key}": str(axis[-2:])
