@@ -8,8 +8,9 @@ import typing as _typing
 if _sys.argv[:1] == ["-m"] and _sys.orig_argv[-len(_sys.argv)].endswith("jaxmc.launch"):
     _importlib.import_module("jaxmc.launch").before_imports()
 
-from jaxmc import _aliases, bounds, kernels, loo, losses, metrics, regularizers, solvers
+from jaxmc import _aliases, bounds, conformal, kernels, loo, losses, metrics, regularizers, solvers
 from jaxmc._check import check
+from jaxmc._new_rows._influence import Influence, influence
 from jaxmc.data.model_file import load, save
 from jaxmc.features._candidates import Candidates
 from jaxmc.loo import LeaveOneOut, leave_one_out
@@ -43,6 +44,7 @@ __all__ = [
     "Candidates",
     "Chain",
     "Composite",
+    "Influence",
     "LeaveOneOut",
     "LeeLinWahba",
     "LqHinge",
@@ -56,8 +58,10 @@ __all__ = [
     "SumHinge",
     "bounds",
     "check",
+    "conformal",
     "dual_objective",
     "duality_gap",
+    "influence",
     "kernels",
     "leave_one_out",
     "load",

@@ -19,6 +19,7 @@ PAGES = {page.name: page.read_text("utf-8") for page in ROOT.glob("docs/*.md")}
 PACKAGES = [
     "",
     ".bounds",
+    ".conformal",
     ".loo",
     ".losses",
     ".metrics",

@@ -1,0 +1,1 @@
+"""What the fits without each training row say about rows that were never trained on."""

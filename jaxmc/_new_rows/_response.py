@@ -1,0 +1,282 @@
+"""An estimate of how each removal moves each new row, from one linear solve for each new row.
+
+With H the Hessian of P/lam and A_k row k's part of it, a Newton step for the problem without row k
+is -H⁻¹(φ(x_k) ⊗ pull_k), where the *pull* is α_k enlarged by the row's leverage. Nothing here is a
+bound.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmc import hessians
+from jaxmc._new_rows._rows import KernelRows
+from jaxmc._numerics.linalg import cholesky, plus_identity
+from jaxmc._numerics.rounding import matmul, sum_products
+from jaxmc.features._by_class import ByClass
+from jaxmc.features._dense import Dense
+from jaxmc.features._gram import Gram
+from jaxmc.features._make_features import make_features
+from jaxmc.hessians import FlatHessian
+from jaxmc.hessians._class_blocks import ClassBlocks
+from jaxmc.hessians._envelope import Envelope, Splitting
+from jaxmc.hessians._quadratic import Quadratic
+from jaxmc.loo._lanes import count_threads, in_chunks
+from jaxmc.losses._base import Curvature, is_label, less_mean
+from jaxmc.problems import Certificate, FlatProblem
+
+# A kink counts as a curvature this many times the regulariser's, and ten times more where the
+# Hessian is factorised.
+_STIFFNESS = 100.0
+# A class's leverages are taken among this many of its most curved rows.
+_NEIGHBOURS = 512
+_RESIDUAL = 0.02
+_LANES = 10
+_ENTRIES = 2**22
+
+
+def linear_response(problem: FlatProblem, new: FlatProblem, full: Certificate) -> np.ndarray:
+    """(m, n): the mean rise of the violations that make each new row's loss."""
+    count, features = problem.num_rows, new.features
+    params: Any = full.params
+    dual: Any = full.dual
+    slopes = _slopes(new, params)
+    if isinstance(features, KernelRows):
+        problem = _joined(problem, features)
+        params, dual = (np.pad(a, ((0, new.num_rows), (0, 0))) for a in (params, dual))
+    curvature, gain = _curvature(problem, params, dual, full.params_radius())
+    alphas, half, blocks = _alphas(problem, dual), None, None
+    if hessians.can_store(problem):
+        half = _inverse_root(problem, params, dual, curvature, gain)
+        pulls = _exact_pulls(problem, curvature, gain, half, alphas)
+    else:
+        pulls = _pulls_by_class(problem, curvature, gain, alphas)
+    shared = problem, params, dual, curvature, gain, pulls, new, slopes
+    if half is None and isinstance(problem.features, Dense) and problem.euclidean:
+        if problem.loss.smooth:
+            shared = _in_single(shared)
+        blocks = _blocks(shared[0], *shared[3:5])
+    kernel = functools.partial(_respond, *shared, half, blocks)
+    lanes = int(np.clip(2 * _ENTRIES // (dual.size + params.size), 1, _LANES))
+    rises = np.empty((new.num_rows, count), new.dtype)
+    threads = count_threads(problem) if half is not None or blocks is not None else 1
+    for index, rise in in_chunks(kernel, np.arange(new.num_rows), lanes, threads):
+        rises[index] = rise[:, :count]
+    return rises
+
+
+@jax.jit
+def _slopes(new: FlatProblem, params: Array) -> Array:
+    """(m, c): the gradient of that mean in the scores. Where a loss is flat, the rivals count
+    that would be the first to matter."""
+    violations = new.violations(new.features.bounded_scores(params).value)
+    dual, worst = new.row_loss.maximizer(violations), violations.argmax(1)
+    dual = jnp.where(dual.sum(1, keepdims=True) > 0, dual, is_label(worst, new.num_classes))
+    dual /= dual.sum(1, keepdims=True)
+    return _in_scores(new, new.on_rivals(dual))
+
+
+def _in_scores(problem: FlatProblem, slopes: Array) -> Array:
+    """A gradient in the violations, as one in the scores."""
+    if problem.loss.centered:
+        return less_mean(slopes)
+    at_label = is_label(problem.labels, problem.num_classes)
+    return jnp.where(at_label, -slopes.sum(-1, keepdims=True), slopes)
+
+
+def _joined(problem: FlatProblem, new: KernelRows) -> FlatProblem:
+    """With the new rows appended at no weight, since a kernel's vectors live on its rows."""
+    gram, added = problem.features, len(new.norms)
+    assert isinstance(gram, Gram)
+    assert gram.x is not None
+    budget = 0 if gram.matrix is None else 2 * gram.matrix.nbytes + 1e8
+
+    def padded(array: Array | None, fill: int) -> np.ndarray | None:
+        if array is None:
+            return None
+        return np.concatenate([array, np.full((added, *array.shape[1:]), fill, array.dtype)])
+
+    return problem.but(
+        features=make_features(jnp.concatenate([gram.x, new.x]), gram.kernel, budget),
+        labels=padded(problem.labels, 0),
+        weights=padded(problem.weights, 0),
+        mask=padded(problem.mask, 1),
+        cost=padded(problem.cost, 1),
+        lam=np.asarray(problem.lam) * (problem.num_rows / (problem.num_rows + added)),
+    )
+
+
+_alphas = jax.jit(FlatProblem.coefficients)
+
+
+@jax.jit
+def _in_single(tree: tuple) -> tuple:
+    return jax.tree.map(lambda a: a.astype(jnp.float32) if a.dtype == float else a, tree)
+
+
+@jax.jit
+def _curvature(
+    problem: FlatProblem, params: Array, dual: Array, radius: Array
+) -> tuple[Curvature, Array]:
+    """That of the losses, and its factor. At a kink it is that of the augmented Lagrangian, which
+    holds the rows with free dual variables on their margins."""
+    loss, one = problem.row_loss, jnp.ones((), problem.dtype)
+    violations = problem.violations(problem.features.scores(problem.features.lift(params)))
+    if not loss.provides("curvature"):
+        return Curvature(jnp.zeros_like(dual), jnp.zeros_like(dual)), one
+    if loss.smooth:
+        return loss.curvature(loss.maximizer(violations), violations, 1), one
+    sizes = problem.row_costs * problem.features.norms**2
+    stiffness = _STIFFNESS * (10 if hessians.can_store(problem) else 1)
+    gain = stiffness * jnp.maximum((sizes > 0).sum(), 1) / jnp.maximum(sizes.sum(), 1e-10)
+    # The gain would magnify the fit's own error in the violations that are exactly 0.
+    noise = (radius * problem.reach)[:, None]
+    point = dual + gain * (violations - jnp.clip(violations, -noise, noise))
+    return loss.curvature(dual, point, gain), gain
+
+
+@dataclasses.dataclass(frozen=True)
+class _ByBlocks(FlatHessian):
+    blocks: ClassBlocks | None = None
+
+    def preconditioner(self) -> Callable[[Array], Array]:
+        blocks, rows = self.blocks, self.problem.features
+        if blocks is None or not isinstance(rows, Dense):
+            return super().preconditioner()
+
+        def precondition(residual: Array) -> Array:
+            # Along the mean over the classes the Hessian is the identity.
+            mean = residual.mean(1, keepdims=True)
+            return mean + less_mean(blocks.solve(ByClass(rows), (residual - mean).T).T)
+
+        return precondition
+
+
+def _hessian(
+    problem: FlatProblem, params: Array, dual: Array, curvature: Curvature, gain: Array
+) -> _ByBlocks:
+    vector = problem.features.lift(params)
+    if problem.block_normed:
+        return _ByBlocks(problem, Quadratic.exact(problem, vector), curvature, gain)
+    start = Splitting.start(problem, vector, dual)
+    splitting = start._replace(stiffness=_STIFFNESS * start.stiffness, convexity=0 * gain)
+    return _ByBlocks(problem, Envelope(problem, splitting, vector), curvature, gain)
+
+
+def _by_class(problem: FlatProblem, curvature: Curvature, gain: Array) -> Array:
+    """(c, n): the second derivative of P/lam along each score."""
+    return (gain * problem.row_costs[:, None] * abs(curvature.degrees(problem.labels))).T
+
+
+@jax.jit
+def _blocks(problem: FlatProblem, curvature: Curvature, gain: Array) -> ClassBlocks:
+    assert isinstance(problem.features, Dense)
+    return ClassBlocks.of(ByClass(problem.features), _by_class(problem, curvature, gain))[0]
+
+
+def _own_terms(problem: FlatProblem, curvature: Curvature, gain: Array, scores: Array) -> Array:
+    """A_k times each row's change of scores."""
+    return -gain * problem.coefficients(curvature.apply(problem.relative_scores(scores)))
+
+
+@jax.jit
+def _inverse_root(
+    problem: FlatProblem, params: Array, dual: Array, curvature: Curvature, gain: Array
+) -> Array:
+    """Vectors whose outer products add up to H⁻¹."""
+    hessian = _hessian(problem, params, dual, curvature, gain)
+    factor = cholesky(plus_identity(hessian.data_matrix() + hessian.quadratic.less_identity()))
+    half = jax.scipy.linalg.solve_triangular(
+        factor, jnp.eye(params.size, dtype=gain.dtype), lower=True
+    )
+    return jax.vmap(lambda flat: flat.reshape(params.T.shape).T)(half)
+
+
+def _exact_pulls(
+    problem: FlatProblem, curvature: Curvature, gain: Array, half: Array, alphas: Array
+) -> np.ndarray:
+    """(I - A_k·G_k)⁻¹·α_k, where G_k is H⁻¹ as row k's scores see it."""
+    pulls, identity = np.array(alphas), np.eye(problem.num_classes)
+    curved = np.flatnonzero(np.any(curvature.star, 1) | np.any(curvature.clique, 1))
+    size = int(np.clip(_ENTRIES // (len(half) * problem.num_classes), 1, 128))
+    kernel = functools.partial(_leverages, problem, curvature, gain, half)
+    for rows, leverages in in_chunks(kernel, curved, size, count_threads(problem)):
+        remains = (1 + np.finfo(pulls.dtype).eps) * identity - np.nan_to_num(leverages)
+        pulls[rows] = np.linalg.solve(remains, pulls[rows, :, None])[..., 0]
+    return pulls
+
+
+@jax.jit
+def _leverages(
+    problem: FlatProblem, curvature: Curvature, gain: Array, half: Array, rows: Array, _: int
+) -> Array:
+    part, curvature = problem.take(rows), jax.tree.map(lambda field: field[rows], curvature)
+    scores = jax.vmap(part.features.scores, out_axes=2)(half)
+    own = functools.partial(_own_terms, part, curvature, gain)
+    return jax.vmap(own, 2, 2)(matmul(scores, scores.swapaxes(1, 2)))
+
+
+@jax.jit
+def _pulls_by_class(
+    problem: FlatProblem, curvature: Curvature, gain: Array, alphas: Array
+) -> Array:
+    """α_k - A_k·δ_k, with the change δ_k of the row's own scores estimated one class at a time."""
+    features, count = problem.features, min(_NEIGHBOURS, problem.num_rows)
+    if features.joint:
+        return alphas
+
+    def yields(curvatures: Array) -> Array:
+        """For each row, xᵀB⁻¹x, where B is the class's block of H without that row."""
+        rows = jax.lax.top_k((curvatures * features.norms**2).astype(jnp.float32), count)[1]
+        roots, gram = jnp.sqrt(curvatures[rows]), features.gram(rows, rows)
+        factor = cholesky(plus_identity(roots[:, None] * gram * roots))
+        solved = jax.scipy.linalg.solve_triangular(factor, roots[:, None] * gram, lower=True)
+        squares = jnp.diagonal(gram)
+        within = jnp.maximum(squares - (solved**2).sum(0), 0)
+        remains = jnp.maximum(1 - curvatures[rows] * within, within / squares)
+        without = jnp.nan_to_num(within / remains)
+        share = jnp.nan_to_num(without.sum() / squares.sum())
+        return (share * features.norms**2).at[rows].set(without)
+
+    changes = -jax.lax.map(yields, _by_class(problem, curvature, gain)).T * alphas
+    return alphas - _own_terms(problem, curvature, gain, changes)
+
+
+@jax.jit
+def _respond(
+    problem: FlatProblem,
+    params: Array,
+    dual: Array,
+    curvature: Curvature,
+    gain: Array,
+    pulls: Array,
+    new: FlatProblem,
+    slopes: Array,
+    half: Array | None,
+    blocks: ClassBlocks | None,
+    chunk: Array,
+    _: int,
+) -> Array:
+    features, tol = problem.features, _RESIDUAL / (1 if problem.loss.smooth else _STIFFNESS**0.5)
+    hessian = dataclasses.replace(_hessian(problem, params, dual, curvature, gain), blocks=blocks)
+
+    def respond(row: Array) -> Array:
+        if features.implicit:
+            place = problem.num_rows - new.num_rows + row
+            gradient = features.lift(features.combine(slopes[row][None], place[None]))
+        else:
+            gradient = new.features.combine(slopes[row][None], row[None])
+        if half is None:
+            solved = hessian.conjugate_gradients(gradient, jnp.asarray(tol, gain.dtype))
+        else:
+            flat = half.reshape(len(half), -1)
+            solved = matmul(matmul(flat, gradient.ravel()), flat).reshape(gradient.shape)
+        return -sum_products(features.scores(solved), pulls)
+
+    return jax.vmap(respond)(chunk)
