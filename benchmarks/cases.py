@@ -132,6 +132,14 @@ GROUPS = {
     )
     for count in (100, 5)
 }
+NEW_ROWS = {
+    f"{job}-{data}": Case(data, f"new_rows.{function}", {"C": C, "count": count})
+    for job, function, count in [
+        ("influence", "influence_against_fit", 100),
+        ("jackknife", "jackknife_against_loop", 500),
+    ]
+    for data, C in [("digits", 1.0), ("letter", 1.0), ("banking77_minilm", 30.0)]
+}
 ALL = FITS | VARIANTS | LARGE | SCALING | RECOMPILATION | DENSE_LEAVE_ONE_OUT | NORMS_AND_KERNELS
 ALL |= ELASTIC_NET | CHAINS | OWN_DATA | PROBES
-ALL |= GROUPS
+ALL |= NEW_ROWS | GROUPS

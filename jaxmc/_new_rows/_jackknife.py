@@ -74,7 +74,7 @@ def jackknife_plus(
         UserWarning: if sets stay uncertified in float32 with x64 off.
     """
     require_rows(problem, "jackknife_plus")
-    quorum = _quorum(alpha, _count_voters(problem))
+    quorum = count_quorum(problem, alpha)
     given, problem = problem, promoted(problem)
     new = new_rows(problem, given.dtype, x_new, mask)
     fits, rule = Fits(problem, new, solution, max_seconds), Rule.of(problem)
@@ -112,8 +112,9 @@ def _count_voters(problem: FlatProblem) -> int:
     return len(used)
 
 
-def _quorum(alpha: Any, num_rows: int) -> int:
-    """The votes that put a class out of a set."""
+def count_quorum(problem: FlatProblem, alpha: Any) -> int:
+    """The votes that put a class out of a set. Refuses bad weights, and a bad α."""
+    num_rows = _count_voters(problem)
     level = float(_inputs.as_scalar(alpha, "alpha", np.float64, positive=False))
     if not 0 < level < 1:
         raise ValueError(f"alpha must be between 0 and 1, but got {alpha!r}")
