@@ -101,6 +101,14 @@ def test_leave_one_out_resumes_after_its_checkpointed_rows(launch, name):
     assert (abs(rows["margin"] - released["margin"]) <= room).all()
 
 
+def test_a_file_that_the_release_did_not_write_is_the_users_until_a_run_does(launch):
+    Path("rows/classes.csv").write_text("mine")
+    assert run.launch("rows.toml", {}, Path("rows"), overwrite=False) == 2
+    Path("rows/classes.csv").unlink()
+    for _ in range(2):
+        assert launch("rows.toml", "rows")["metrics"]["classes"]
+
+
 def test_a_sweep_resumes_after_its_finished_points(launch):
     finished = {file: file.read_bytes() for file in Path("sweep").glob("points/*/results.json")}
     assert launch("sweep.toml", "sweep")["points"]["resumed"] == len(finished) == 2

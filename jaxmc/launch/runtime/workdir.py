@@ -30,12 +30,13 @@ RESULTS = "results.json"
 class Fingerprint:
     """Digests of a run's config and data, and the names of the files that it writes.
 
-    `data` is None until the data are read.
+    `data` is None until the data are read. The digests alone tell one run from another, since a
+    later version may write more files.
     """
 
     config: str
     data: str | None
-    files: list[str]
+    files: list[str] = dataclasses.field(compare=False)
 
 
 def check(path: Path | None, fingerprint: Fingerprint, overwrite: bool) -> None:
@@ -61,6 +62,8 @@ def check(path: Path | None, fingerprint: Fingerprint, overwrite: bool) -> None:
         conflict = "holds a run with another config"
     elif fingerprint.data not in (None, earlier.data):
         conflict = "holds a run on other data"
+    elif foreign := sorted({*taken} - _left_by(earlier) - {_FINGERPRINT}):
+        conflict = f"holds {', '.join(foreign)}, which this run would replace"
     else:
         return
     raise ValueError(f"{path} {conflict}. Choose another --workdir, or add --overwrite.")
@@ -119,10 +122,11 @@ def claim(path: Path, fingerprint: Fingerprint) -> None:
         for folder in (".", CHECKPOINTS, f"{POINTS}/*"):
             for entry in path.glob(f"{folder}/.{'[0-9a-f]' * 32}.partial"):
                 entry.unlink()
-    if earlier == fingerprint:
+    if earlier != fingerprint:
+        for name in _left_by(earlier) & {entry.name for entry in path.iterdir()}:
+            remove(path / name)
+    elif earlier.files == fingerprint.files:
         return
-    for name in _left_by(earlier) & {entry.name for entry in path.iterdir()}:
-        remove(path / name)
     with atomic_write(path / _FINGERPRINT) as file:
         file.write(json.dumps(dataclasses.asdict(fingerprint), indent=2).encode() + b"\n")
 
