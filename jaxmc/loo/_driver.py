@@ -124,7 +124,10 @@ def leave_out_quietly(
 ) -> LeaveOneOut:
     """`leave_one_out`, for callers that report its shortfalls in their own way."""
     if _inputs.is_traced(jax.tree.leaves((problem, solution, rows, score_tol, max_steps))):
-        raise ValueError("leave_one_out cannot be traced: under jit or vmap use jaxmc.loo.refit")
+        raise ValueError(
+            "leave_one_out cannot be traced: under jit or vmap use jaxmc.loo.refit, and for a "
+            "gradient jaxmc.loo.estimated_loss"
+        )
     deadline = time.monotonic() + _checked_seconds(max_seconds)
     rows = _checked_rows(rows, problem.num_rows)
     groups = None if groups is None else checked_groups(problem, groups)

@@ -1,5 +1,6 @@
 """A refit by any solver, on the problem with some weights set to zero."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -18,6 +19,7 @@ from jaxmc.loo._questions import Questions
 from jaxmc.problems import Certificate, FlatProblem, Problem
 from jaxmc.solvers import Newton, Solution, Solver, Status, _loop
 from jaxmc.solvers._default import Method
+from jaxmc.solvers._implicit import with_derivatives
 
 
 def refit(
@@ -34,6 +36,7 @@ def refit(
     It starts from `solution`. It has converged when every difference of row k's scores under
     the returned `params` is within `score_tol` of the exact one, and the prediction is certain.
     This is a pure function: `jax.vmap` over `k` gives many removed-sample solutions at once.
+    `jax.grad` passes through it as through `solve`; give a tight `score_tol` for that.
     """
     require_uniqueness(problem)
     method, max_steps = resolve(problem, solver, max_steps)
@@ -41,9 +44,16 @@ def refit(
     if row.ndim:
         raise ValueError(f"k must be one row, but has shape {row.shape}: use jax.vmap for more")
     params, dual = _loop.starting_point(problem, solution)
-    return _removed_solution(
-        problem, method, params, dual, row, resolve_score_tol(problem, score_tol), max_steps
-    )
+    score_tol = resolve_score_tol(problem, score_tol)
+    arguments = problem, method, params, dual, row, score_tol, max_steps
+    if not _inputs.is_traced(arguments):
+        return _removed_solution(*arguments)
+    solution = _removed_solution(*jax.lax.stop_gradient(arguments))
+    solution = with_derivatives(problem.without(row), solution)
+    if not isinstance(problem, FlatProblem):
+        return solution
+    # The removed row's dual stays at zero, whatever its scores do.
+    return dataclasses.replace(solution, dual=solution.dual.at[row].set(0))
 
 
 def resolve(

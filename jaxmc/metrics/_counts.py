@@ -82,5 +82,4 @@ def _rounded(ends: Ends, sample: Sample, most: float) -> Ends:
     weights = sample.weights
     if weights.sum() < 2**53 and not np.any(weights % 1):
         return ends
-    ends = ends._replace(value=np.minimum(ends.value, most))
     return ends.widened(summing_error(len(weights)), most)

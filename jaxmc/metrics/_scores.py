@@ -35,7 +35,7 @@ class Ends(NamedTuple):
         """For the rounding of ends from 0 to `most`."""
         with np.errstate(over="ignore"):
             low, high = self.low * (1 - relative), self.high * (1 + relative)
-        return self._replace(low=low, high=np.minimum(high, most))
+        return type(self)(np.minimum(self.value, most), low, np.minimum(high, most))
 
 
 class Scores(NamedTuple):
