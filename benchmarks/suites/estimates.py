@@ -22,7 +22,7 @@ GRID = np.logspace(-1, 3, 10)
 _FOLDS = 5
 # The agreement with exact predictions that a side must have, and the most asked of the peer.
 _LEAST, _MOST = 0.99, 0.999
-_REFITTED_ROWS = 64
+_REFITTED_ROWS, _CHECKED_ROWS = 64, 400
 
 
 def against_folds(data: Data, effort: Effort, loss: str, C: float) -> Row:
@@ -51,20 +51,50 @@ def against_folds(data: Data, effort: Effort, loss: str, C: float) -> Row:
 
 
 def against_path(data: Data, effort: Effort) -> Row:
-    """Choosing C for maxent. Both sides' times include the final fit."""
+    """Choosing C for maxent. Both sides' times include the final fit, and both must give 99% of
+    their exact held-out predictions at every C. Ours are checked at the largest, the hardest."""
     options: dict[str, Any] = {"loss": jaxmc.MaxEnt(), "C": GRID, "need": "estimates"}
     run = functools.partial(timed, lambda: jaxmc.selection.select(data.x, data.y, **options))
     first, later, chosen = first_and_later(effort, run)
     peak = memory.peak_bytes()
     from benchmarks import peer
 
-    setting = _peer_setting(data, effort, "max_ent", chosen.C, _LEAST)
+    problem = ours.make_problem(data, "max_ent", GRID[-1])
+    rows = np.random.default_rng(0).choice(len(data.y), min(len(data.y), _CHECKED_ROWS), False)
+    exact = jaxmc.leave_one_out(problem, rows=rows, need="predictions")
+    same = np.mean(exact.certified & (exact.prediction == chosen.predictions[-1][rows]))
+    setting = peer.remembered(effort, lambda: _path_setting(data))
     model = peer.make_path_model(GRID, _folds(data), solver=setting.solver, tol=setting.tol)
     with peer.running(setting):
         other, _ = timed(lambda: model.fit(data.x, data.y))
     notes = f"C = {chosen.C:.3g} at an error of {chosen.table['error'][chosen.best]:.2%}; "
+    notes += f"{same:.1%} of {len(rows)} predictions at C = {GRID[-1]:g} are the exact ones; "
     notes += f"{setting}: C = {model.C_[0]:.3g}"
-    return Row(first, later, other, later / other, peak, notes)
+    return Row(first, later, other, later / other if same >= _LEAST else INVALID, peak, notes)
+
+
+def _path_setting(data: Data) -> Any:
+    """The fastest whose warm-started fits are faithful all along the grid, on the first fold."""
+    from benchmarks import peer
+
+    train, held = _folds(data)[0]
+    part = Data(data.x[train], data.y[train])
+
+    @functools.cache
+    def exact(C: float) -> np.ndarray:
+        tight = ours.fit(part, "max_ent", ours.TOL["max_ent"] / 100, C=C).result
+        return (data.x[held] @ np.asarray(tight.params)).argmax(1)
+
+    def trial(setting: peer.Setting) -> tuple[float, bool]:
+        total, params = 0.0, None
+        for C in GRID:
+            seconds, params = peer.fit(setting, part.x, part.y, C, params)
+            total += seconds
+            if np.mean((data.x[held] @ params).argmax(1) == exact(C)) < _LEAST:
+                return total, False
+        return total, True
+
+    return peer.quick_search(True, trial)
 
 
 def at_ten_times_the_rows(_: None, effort: Effort, loss: str, C: float, num_rows: int) -> Row:

@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse
 
 import jaxmc
 from benchmarks import memory, ours
@@ -77,11 +78,18 @@ def _peer_loop(
     rng, params = np.random.default_rng(0), np.asarray(loo.solution.params)
     loop = Loop(data, loss == "max_ent", C, params)
     if need == "scores":
-        hardness, allowed = loo.distance, 0
+        hard, allowed = _least(-loo.distance, loo.converged, _CHECKED), 0
     else:
-        # The peer too must be right on 99.9% of the rows, and it errs on the closest calls.
-        hardness, allowed = -np.diff(np.sort(loo.scores)[:, -2:])[:, 0], len(loo.rows) // 1000
-    hard = np.argsort(np.where(loo.converged, -hardness, np.inf))[: _CHECKED + 2 * allowed]
+        # The peer too must be right on 99.9% of the rows. It errs on the closest calls, and from a
+        # warm start on the changed predictions whose gradient is too small for it to take a step.
+        allowed, x = len(loo.rows) // 1000, data.x[loo.rows]
+        leads = np.diff(np.sort(loo.scores)[:, -2:])[:, 0]
+        hard = _least(leads, loo.converged, _CHECKED + 2 * allowed)
+        if loop.smooth:
+            changed = loo.converged & ((x @ params).argmax(1) != loo.prediction)
+            largest = scipy.sparse.csr_array(abs(x)).max(1).toarray().ravel()
+            gradients = largest * np.asarray(loo.solution.dual)[loo.rows].sum(1)
+            hard = list(dict.fromkeys([*_least(gradients, changed, allowed + 1), *hard]))
 
     def trial(setting: peer.Setting) -> tuple[float, bool]:
         times, misses = [], 0
@@ -97,3 +105,8 @@ def _peer_loop(
     setting = peer.remembered(effort, lambda: peer.quick_search(loop.smooth, trial))
     sample = rng.choice(len(data.y), min(effort.sample, len(data.y)), replace=False)
     return len(data.y) * loop.mean_seconds(setting, sample, effort.budget), str(setting)
+
+
+def _least(values: np.ndarray, among: np.ndarray, count: int) -> list[int]:
+    order = np.argsort(values)
+    return list(order[among[order]][:count])

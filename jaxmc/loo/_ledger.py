@@ -27,7 +27,6 @@ STAGE_NAMES = (
     "block_refit",
     "class_estimate",
     "class_refit",
-    "pair_refit",
     "rough_fit",
     "shared_descent",
 )

@@ -9,7 +9,7 @@ from reference import ACCURACY, assert_true, brute_force, make_case, spread
 
 import jaxmc
 from jaxmc.hessians import _class_blocks
-from jaxmc.loo._stages.max_ent import _block_newton, _pair_refit, _shared
+from jaxmc.loo._stages.max_ent import _block_newton, _block_refit, _shared
 from jaxmc.loo._stages.max_ent._changes import Origin, certify_change
 
 each_storage = pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
@@ -113,14 +113,31 @@ def test_estimates_find_most_of_the_change(sparse):
     assert spread(loo.scores - truth[2]).sum() < 0.25 * spread(case.x @ truth[0] - truth[2]).sum()
 
 
+def test_the_terms_between_classes_make_the_preconditioner_nearer_to_exact():
+    case, (full, *_) = solved(False, 100.0)
+    problem = case.problem()
+    certificate = problem.certify(full, np.zeros(problem.dual_shape))
+    blocks = _shared._in_single(problem, certificate)
+    both = blocks._replace(coarse=_shared._coarse(problem, certificate, blocks.origin.data.rows))
+    hessian = jax.jit(jax.hessian(lambda w: jaxmc.primal_objective(problem, w.T)))(full.T)
+    hessian = np.asarray(hessian / problem.lam, np.float32).reshape(-1, *full.T.shape)
+
+    def condition(shared):
+        images = jax.jit(lambda shared: jax.vmap(shared.precondition)(hessian))(shared)
+        values = np.linalg.eigvals(np.reshape(images, (full.size, -1))).real
+        assert values.min() > 0
+        return values.max() / values.min()
+
+    assert condition(both) < condition(blocks)
+
+
 @pytest.mark.parametrize("need", ["predictions", "scores"])
-def test_the_model_of_pairs_settles_rows_by_itself(need, monkeypatch, skip_stages):
-    skip_stages("local_screen", "block_refit")
-    monkeypatch.setattr(_pair_refit, "_LEAST_CLASSES", 2)
-    monkeypatch.setattr(_pair_refit, "_PAIRS_PER_ROW", 4)
+def test_lanes_that_take_their_passes_in_turn(need, monkeypatch):
+    monkeypatch.setattr(_block_refit, "_WIDE_PRODUCT", 2)
+    monkeypatch.setattr(_shared, "_COARSE_PASSES", 0)
     for C in (1.0, 1000.0):
         case, truth = solved(False, C)
         loo = jaxmc.leave_one_out(case.problem(), need=need)
         assert_true(case, loo, truth)
-        assert "pair_refit" in loo.stage
+        assert "block_refit" in loo.stage
         assert loo.converged.all() or C == 1000

@@ -7,10 +7,10 @@ from jaxmc.loo._stages.hinge._class_refit import ClassEstimate, ClassRefit
 from jaxmc.loo._stages.hinge._dual_screen import DualScreen
 from jaxmc.loo._stages.hinge._pivoting import Pivoting
 from jaxmc.loo._stages.hinge._shared_ascent import SharedAscent
-from jaxmc.loo._stages.max_ent._block_newton import BlockEstimate, BlockRefit, LocalScreen
+from jaxmc.loo._stages.max_ent._block_newton import BlockEstimate, LocalScreen
+from jaxmc.loo._stages.max_ent._block_refit import BlockRefit
 from jaxmc.loo._stages.max_ent._list_newton import ListNewtonRefit, ListNewtonScreen
 from jaxmc.loo._stages.max_ent._newton_screen import NewtonScreen
-from jaxmc.loo._stages.max_ent._pair_refit import PairRefit
 from jaxmc.loo._stages.max_ent._quasi_newton import QuasiNewton
 from jaxmc.loo._stages.sets._descent import DescentEstimate, SharedDescent
 from jaxmc.loo._stages.sets._solver_refit import SetEstimate, SetRefit
@@ -27,7 +27,6 @@ STAGES: tuple[Stage, ...] = (
     LocalScreen(),
     ClassEstimate(),
     QuasiNewton(),
-    PairRefit(),
     BlockRefit(),
     ListNewtonRefit(),
     Pivoting(),

@@ -12,9 +12,12 @@ from jax.typing import DTypeLike
 from jaxmc._numerics.rounding import matmul
 from jaxmc._numerics.serial import when
 from jaxmc.features._by_class import Rows
+from jaxmc.features._dense import Dense
 from jaxmc.hessians import _dense
 from jaxmc.hessians._class_blocks import ClassBlocks
+from jaxmc.hessians._coarse import Coarse, count_directions
 from jaxmc.loo._ball import Ball, certified_ball, meets_need
+from jaxmc.loo._lanes import count_lanes, on_cpu
 from jaxmc.loo._stages._base import Run
 from jaxmc.loo._stages.max_ent._changes import Origin, scale_of
 from jaxmc.losses import MaxEnt
@@ -23,6 +26,8 @@ from jaxmc.solvers._base import select
 
 # Below this tolerance on scores, float32 products would stall short of it.
 _LEAST_SINGLE_TOL = 5e-4
+# The terms between classes take about this many passes' time to set up, and halve the passes.
+_COARSE_PASSES = 64
 
 
 class Shared(NamedTuple):
@@ -33,12 +38,15 @@ class Shared(NamedTuple):
     leverages: Array
     neighbours: Array
     """(c, c): the share of each class's probability that it holds beside each other."""
+    coarse: Coarse | None = None
 
     def precondition(self, vectors: Array) -> Array:
         """By the blocks, except along the mean over the classes, where the Hessian is I."""
         data, classes = self.origin.data, len(self.neighbours)
         mean = data.each_entry(data.over_classes(vectors)) / classes
         solved = self.blocks.solve(data, vectors - mean)
+        if self.coarse is not None:
+            solved += self.coarse.times(vectors - mean)
         return solved + mean - data.each_entry(data.over_classes(solved)) / classes
 
 
@@ -68,6 +76,22 @@ def of(run: Run) -> Shared:
     return run.shared(_in_own_precision if tight else _in_single)
 
 
+@jax.jit
+def _coarse(problem: FlatProblem, full: Certificate, rows: Dense) -> Coarse:
+    violations = problem.violations(problem.features.scores(full.params))
+    return Coarse.of(problem, rows, problem.loss.curvature(full.dual, violations, 1.0))
+
+
+def for_refits(run: Run, passes: int) -> Shared:
+    """With the terms between classes, if they pay in about that many passes over the data."""
+    shared = of(run)
+    if passes < _COARSE_PASSES or shared.blocks.means is not None:
+        return shared
+    if not count_directions(run.problem):
+        return shared
+    return shared._replace(coarse=_coarse(run.problem, run.full, shared.origin.data.rows))
+
+
 def takes(run: Run) -> bool:
     """A Hessian that can be stored gives better steps, and needs fewer passes."""
     problem = run.problem
@@ -76,6 +100,14 @@ def takes(run: Run) -> bool:
         and isinstance(problem.features, Rows)
         and not _dense.can_store(problem)
     )
+
+
+def fitting_lanes(problem: FlatProblem, entries: int, on_a_cpu: int) -> int:
+    """Sparse lanes would only take turns on a CPU. Dense ones share each reading of the rows."""
+    if not on_cpu(problem):
+        return count_lanes(problem, entries)
+    fitting = max(min(2**24 // entries, on_a_cpu), 1) if isinstance(problem.features, Dense) else 1
+    return 1 << fitting.bit_length() - 1
 
 
 def by_cost(run: Run) -> np.ndarray:
