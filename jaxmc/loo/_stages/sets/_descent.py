@@ -36,8 +36,8 @@ _ROUND_GAIN = 1e-5
 _ROUND_STEPS, _MAX_STEPS = 100, 300
 _PAIRS, _LONGEST_REMEMBERED = 8, 2**20
 _CPU_LANES, _CPU_ENTRIES = 4, 2**22
-# The whole Hessian spares each refit about this many passes, in a rate of small products.
-_SPARED_PASSES = 40
+# The whole Hessian spares each refit about this many passes.
+_SPARED_PASSES = 4
 
 
 def can_descend(run: SetRun) -> bool:
