@@ -131,6 +131,7 @@ def leave_out_quietly(
     deadline = time.monotonic() + _checked_seconds(max_seconds)
     rows = _checked_rows(rows, problem.num_rows)
     groups = None if groups is None else checked_groups(problem, groups)
+    in_groups = groups is not None and bool(np.bincount(groups)[groups[rows]].min() > 1)
     require_need(need)
     given, problem = problem, promoted(problem)
     score_tol = np.asarray(resolve_score_tol(problem, score_tol))
@@ -139,17 +140,15 @@ def leave_out_quietly(
         score_tol = np.asarray((1 - _ROUNDING) * score_tol)
     journal = journal or Journal()
     if journal.solution is None:
-        solution, full = polish(problem, solution, score_tol, solver, max_steps, need)
+        solution, full = polish(problem, solution, score_tol, solver, max_steps, need, in_groups)
         solution = journal.begin(solution)
     else:
-        solution, full = (
-            journal.solution,
-            polish(problem, journal.solution, score_tol, solver, 0)[1],
-        )
+        solution = journal.solution
+        full = polish(problem, solution, score_tol, solver, 0, in_groups=in_groups)[1]
 
     if need == "predictions":
         score_tol = np.full_like(score_tol, np.inf)
-    method, max_steps = resolve(problem, solver, max_steps)
+    method, max_steps = resolve(problem, solver, max_steps, in_groups)
     refits = need != "estimates"
     share_work = (solver is None or not refits) and bool(np.isfinite(solution.gap))
     estimates, deadline = not refits or max_seconds is not None, deadline if refits else np.inf
@@ -177,11 +176,12 @@ def polish(
     solver: Solver | None,
     max_steps: ArrayLike | None,
     need: str = "scores",
+    in_groups: bool = False,
 ) -> tuple[Solution, Certificate]:
     """The full solution, as precise as screening for this tolerance needs it. For estimates, an
     ordinary fit is enough."""
     require_uniqueness(problem)
-    method, max_steps = resolve(problem, solver, max_steps)
+    method, max_steps = resolve(problem, solver, max_steps, in_groups)
     start = _loop.starting_point(problem, solution)
     require_convexity(solution is None or solution.status != int(Status.NOT_CONVEX))
     tol = np.array(_loop.default_tol(problem), problem.dtype)

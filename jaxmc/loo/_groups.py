@@ -73,6 +73,8 @@ class GroupReader(Reader):
     ) -> None:
         self._problem, self._full, self._rows, self._score_tol = problem, full, rows, score_tol
         self.scored, self.ledger = scored, ledger
+        # A smooth loss gives every row a dual, so the screen would seldom settle a group's scores.
+        self.screens = not (problem.loss.smooth and np.isfinite(score_tol))
         self._reach = np.asarray(_reach(problem), float)[rows]
         # Every group is read in tiles of one size, a power of 4, so few shapes are ever compiled.
         flat = isinstance(problem, FlatProblem)
@@ -106,14 +108,16 @@ class GroupReader(Reader):
         return tiles
 
     def wanted(self, index: np.ndarray) -> np.ndarray:
-        places = self.scored.members(index)
+        ledger, places = self.ledger, self.scored.members(index)
+        allowed = np.where(ledger.is_open[places], float(self._score_tol), np.inf)
+        if (begun := ledger.is_open[places] & (ledger.stages[places] > 0)).any():
+            errors = ledger.balls(places[begun]).reading.score_error
+            with np.errstate(invalid="ignore"):
+                leads = np.fmax(ledger.leads(places[begun]), errors / _LONGEST_STRIDE)
+            allowed[begun] = np.where(errors <= self._score_tol, leads, self._score_tol)
         with np.errstate(all="ignore"):
-            errors = self.ledger.balls(places).reading.score_error
-            allowed = np.fmax(self.ledger.leads(places), errors / _LONGEST_STRIDE)
-            if np.isfinite(self._score_tol):
-                allowed = np.where(errors <= self._score_tol, allowed, self._score_tol)
             radii = np.nan_to_num((1 - _SLACK) * allowed / self._reach[places])
-        radii = np.where(self.ledger.is_open[places], radii, np.inf)
+        radii = np.where(ledger.is_open[places], radii, np.inf)
         sizes = self.scored.starts[index + 1] - self.scored.starts[index]
         return np.minimum.reduceat(radii, np.cumsum(sizes) - sizes)
 

@@ -57,10 +57,11 @@ def refit(
 
 
 def resolve(
-    problem: Problem, solver: Solver | None, max_steps: ArrayLike | None
+    problem: Problem, solver: Solver | None, max_steps: ArrayLike | None, in_groups: bool = False
 ) -> tuple[Method, Array]:
-    """The method and its step cap. From a warm start, nothing beats a stored Hessian."""
-    curved = problem.loss.provides("curvature")
+    """The method and its step cap. From a warm start, nothing beats a stored Hessian. But with a
+    smooth loss and few groups, the full fit from a cold start is much of the work."""
+    curved = problem.loss.provides("curvature") and not (in_groups and problem.loss.smooth)
     if solver is None and curved and isinstance(problem, FlatProblem) and can_store(problem):
         solver = Newton()
     return _loop.resolve(problem, solver, max_steps)

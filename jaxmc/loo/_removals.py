@@ -2,7 +2,7 @@
 
 import abc
 import threading
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -76,7 +76,7 @@ class Reader(abc.ABC):
     Its methods take the positions of removals. They are called from any thread, one at a time.
     """
 
-    screens: ClassVar[bool] = True
+    screens: bool = True
     """False to be spared the first screen's wide balls, for a client that has its own."""
 
     @abc.abstractmethod

@@ -37,7 +37,7 @@ _ROUND_STEPS, _MAX_STEPS = 100, 300
 _PAIRS, _LONGEST_REMEMBERED = 8, 2**20
 _CPU_LANES, _CPU_ENTRIES = 4, 2**22
 # The whole Hessian spares each refit about this many passes.
-_SPARED_PASSES = 4
+_SPARED_PASSES = 10
 
 
 def can_descend(run: SetRun) -> bool:
@@ -55,6 +55,7 @@ class SharedDescent(SetStage):
     def set_passes(self, run: SetRun) -> Iterator[Pass]:
         problem, ledger, pending = run.problem, run.ledger, run.ledger.pending()
         data, inverse = _set_up(run, len(pending))
+        anchor = _anchor(problem, run.full, data)
         threads, most = count_threads(problem), min(int(run.options.max_steps), _MAX_STEPS)
         gain = _ROUND_GAIN if self.refits else ROUGH_GAIN
 
@@ -64,7 +65,7 @@ class SharedDescent(SetStage):
             while (going := going & np.isfinite(targets := ledger.targets(index))).any():
                 if lanes is None:
                     weights = run.questions.weights_without(index, problem.weights)
-                    lanes = _begin(problem, run.full, data, weights)
+                    lanes = _begin(run.full.params, data, anchor, weights)
                 targets = np.where(going, targets if self.refits else 0, np.inf).astype(np.float32)
                 lanes = _round(problem, data, inverse, lanes, targets, gain, most)
                 centers, radii, at_floor, steps = jax.device_get((*lanes.ball, lanes.steps))
@@ -149,21 +150,24 @@ def _shares(problem: FlatProblem, data: ByClass, dual: Array) -> Array:
 
 
 @jax.jit
-def _begin(problem: FlatProblem, full: Certificate, data: ByClass, weights: Array) -> _Lane:
-    precision = data.rows.dtype
-    pairs = _PAIRS if full.params.size <= _LONGEST_REMEMBERED else 0
-    # A dual of the full fit's own need not be the probabilities of its parameters.
-    dual = problem.dual_at(full.params)
-    first = data.arranged(full.params - problem.dual_vector(dual)).astype(precision)
+def _anchor(problem: FlatProblem, full: Certificate, data: ByClass) -> tuple[Array, Array, Array]:
+    """The full solution's probabilities, its gradient and its α."""
+    # The certificate may have a dual of its own, which is not that of its parameters.
+    dual, precision = problem.dual_at(full.params), data.rows.dtype
+    gradient = data.arranged(full.params - problem.dual_vector(dual)).astype(precision)
     alphas = data.arranged(problem.coefficients(dual)).astype(precision)
+    return _shares(problem, data, dual), gradient, alphas
+
+
+@jax.jit
+def _begin(params: Array, data: ByClass, anchor: tuple[Array, ...], weights: Array) -> _Lane:
+    (shares, first, alphas), pairs = anchor, _PAIRS if params.size <= _LONGEST_REMEMBERED else 0
 
     def lane(weights: Array) -> _Lane:
         gradient = first + data.combine(jnp.where(data.each_entry(weights == 0), alphas, 0))
         descent = Descent.at(jnp.zeros_like(first), gradient, pairs)
-        ball = full.params, jnp.array(jnp.inf, problem.dtype), jnp.array(False)
-        return _Lane(
-            weights, full.params, _shares(problem, data, dual), descent, jnp.int32(0), ball
-        )
+        ball = params, jnp.array(jnp.inf, params.dtype), jnp.array(False)
+        return _Lane(weights, params, shares, descent, jnp.int32(0), ball)
 
     return each_lane(lane)(weights)
 
