@@ -27,8 +27,9 @@ from jaxmc.solvers import Solution
 
 # The votes whose doubt is remembered at a time, in a bit each.
 _MAX_DOUBTS = 2**29
-# No round of refits works for a smaller error of the strangeness than its own.
-_ROUNDS = (0.1, 1e-2, 1e-3, 1e-5, 1e-9)
+# The error of the strangeness that each round of refits works for, in the rows that are this near
+# the threshold.
+_ROUNDS, _NEAR = (0.1, 1e-2, 1e-3, 1e-5, 1e-8, 1e-12), 0.15
 
 
 @jax.tree_util.register_dataclass
@@ -135,8 +136,8 @@ class _Votes(NamedTuple):
 
     sure: Any
     doubted: Any
-    radius: Any
-    """For each removal, a radius that would probably settle its doubted votes on open pairs."""
+    own: Any
+    """An estimate of each removed row's strangeness."""
 
 
 class _Tally:
@@ -153,19 +154,18 @@ class _Tally:
         """Counts by the screens. Only a tally that remembers the doubted votes can be refined."""
         self._fits, self._rule, self._pairs, self._quorum = fits, rule, pairs, quorum
         problem, count = fits.problem, len(pairs)
-        self.sure, self.doubts = np.zeros((2, count), int)
+        self.sure, self.doubts = np.zeros((2, count), np.int32)
         self._bits = np.zeros((problem.num_rows, remember * -(-count // 8)), np.uint8)
-        self._radii, self._reached = np.full((2, problem.num_rows), np.inf)
-        self._mark(np.ones(count, bool))
-        kernel = functools.partial(_screen_chunk, problem, fits.new, rule, fits.screens, self._open)
+        self._own, self._reached = np.full((2, problem.num_rows), np.inf)
+        kernel = functools.partial(_screen_chunk, problem, fits.new, rule, fits.screens)
         for rows, votes in fits.screen(kernel):
             sure, doubted = self._of_pairs(votes)
             self.sure += sure.sum(0, np.int16)
             self.doubts += doubted.sum(0, np.int16)
-            self._radii[rows] = votes.radius
+            self._own[rows] = votes.own
             if remember:
                 self._bits[rows] = np.packbits(doubted, axis=1)
-        self._mark(self.is_open())
+        self._take_stock()
 
     def is_open(self) -> np.ndarray:
         """The pairs on which the two counts disagree."""
@@ -174,24 +174,25 @@ class _Tally:
     def refine(self) -> None:
         """Refits the removals whose doubted votes concern open pairs, ever more closely."""
         problem, new = self._fits.problem, self._fits.new
-        reach = float(self._rule.slope) * (np.mean(problem.reach) + np.mean(new.reach))
-
-        def kernel(*balls: Any) -> _Votes:
-            return _read_chunk(problem, new, self._rule, self._open, *balls)
-
+        kernel = functools.partial(_read_chunk, problem, new, self._rule)
+        slopes = float(self._rule.slope) * (np.asarray(problem.reach) + np.mean(np.asarray(new.reach)))
         for error in _ROUNDS:
-            wanted = functools.partial(self._wanted, error / max(float(reach), 1e-30))
-            radii = wanted(np.arange(problem.num_rows))
-            # The clearest votes come first, since they may close a pair before the closest are due.
-            rows = np.flatnonzero(radii < np.inf)
-            rows = rows[np.argsort(-self._radii[rows], kind="stable")]
+            wanted = functools.partial(self._wanted, error / np.maximum(slopes, 1e-20))
+            rows = np.flatnonzero(wanted(np.arange(problem.num_rows)) < np.inf)
+            # The strangest rows close the pairs that the many plainer ones would be refitted for.
+            rows = rows[np.argsort(-self._own[rows], kind="stable")]
             self._fits.refit(rows, kernel, self._keep, wanted)
             # What the engine gave up on, it would give up on again.
             self._reached[rows[wanted(rows) < np.inf]] = 0
 
-    def _wanted(self, least: float, rows: np.ndarray) -> np.ndarray:
-        needed = (self._bits[rows] & self._open_bits).any(1) & (self._reached[rows] > least)
-        return np.where(needed, np.clip(self._radii[rows], least, 1e30), np.inf)
+    def _wanted(self, least: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The pairs that stay open are near the threshold, so a far row needs less precision."""
+        with np.errstate(invalid="ignore"):
+            distances = np.nan_to_num(abs(self._own[rows] - self._threshold), posinf=0)
+        radii = least[rows] * np.clip(distances / _NEAR, 1, 100)
+        needed = (self._bits[rows] & self._open_bits).any(1)
+        # A ball that is nearly small enough waits for the next round, which seldom wants it.
+        return np.where(needed & (self._reached[rows] > 2 * radii), radii, np.inf)
 
     def _keep(self, rows: np.ndarray, radii: np.ndarray, results: Any) -> None:
         votes = _Votes(*results)
@@ -200,20 +201,17 @@ class _Tally:
         self.sure += (before & sure).sum(0, np.int16)
         self.doubts -= (before & ~doubted).sum(0, np.int16)
         self._bits[rows] = np.packbits(before & doubted, axis=1)
-        self._radii[rows], self._reached[rows] = votes.radius, np.fmin(self._reached[rows], radii)
-        self._mark(self.is_open())
+        self._own[rows], self._reached[rows] = votes.own, np.fmin(self._reached[rows], radii)
+        self._take_stock()
 
     def _of_pairs(self, votes: _Votes) -> tuple[np.ndarray, np.ndarray]:
         if len(self._pairs) == votes.sure.shape[1]:
             return votes.sure, votes.doubted
         return votes.sure.take(self._pairs, 1), votes.doubted.take(self._pairs, 1)
 
-    def _mark(self, is_open: np.ndarray) -> None:
-        self._open_bits, self._open = (
-            np.packbits(is_open),
-            np.zeros(self._fits.new.dual_shape, bool),
-        )
-        self._open.flat[self._pairs[is_open]] = True
+    def _take_stock(self) -> None:
+        self._open_bits = np.packbits(self.is_open())
+        self._threshold = np.partition(self._own, self._quorum - 1)[self._quorum - 1]
 
 
 def _own(problem: FlatProblem, rule: Rule, rows: Array, scores: Scores) -> Strangeness:
@@ -223,40 +221,31 @@ def _own(problem: FlatProblem, rule: Rule, rows: Array, scores: Scores) -> Stran
     return Strangeness(*(jnp.take_along_axis(field, labels, 1)[:, None] for field in every))
 
 
-def _votes(
-    problem: FlatProblem,
-    new: FlatProblem,
-    rule: Rule,
-    is_open: Array,
-    rows: Array,
-    own: Strangeness,
-    pairs: Strangeness,
-) -> _Votes:
+def _votes(problem: FlatProblem, rows: Array, own: Strangeness, pairs: Strangeness) -> _Votes:
     voters = (problem.weights[rows] > 0)[:, None, None]
     sure = voters & (own.high < pairs.low)
     doubted = voters & ~sure & (own.low < pairs.high)
-    gaps = jnp.where(doubted & is_open, abs(own.value - pairs.value), jnp.inf).min(2)
-    radii = 0.7 * gaps / (rule.slope * (problem.reach[rows, None] + new.reach))
-    radius = jnp.where(jnp.isnan(radii), 0, radii).min(1)
-    return _Votes(sure.reshape(len(rows), -1), doubted.reshape(len(rows), -1), radius)
+    estimates = jnp.where(voters, own.value, jnp.inf).ravel()
+    return _Votes(sure.reshape(len(rows), -1), doubted.reshape(len(rows), -1), estimates)
 
 
 @jax.jit
 def _screen_chunk(
-    problem: FlatProblem,
-    new: FlatProblem,
-    rule: Rule,
-    screens: Screens,
-    is_open: Array,
-    rows: Array,
+    problem: FlatProblem, new: FlatProblem, rule: Rule, screens: Screens, rows: Array
 ) -> _Votes:
+    """The new rows keep the full fit's scores. Only their errors differ among the removals."""
     own = _own(problem, rule, rows, Scores(*(field[rows] for field in screens.own)))
-    pairs = rule.strangeness(screens.by_zero_dual(problem, new, rows), new.mask)
-    if screens.metric is not None:
-        own_scores, scores = screens.by_newton(problem, new, rows)
+    scores = screens.by_zero_dual(problem, new, rows)
+    if screens.metric is None:
+        # The training scores rank the rows better than the centres of these wide balls do.
+        trained = Scores(screens.trained[rows], screens.own.error[rows])
+        own = own._replace(value=_own(problem, rule, rows, trained).value)
+    else:
+        own_scores, changes = screens.by_newton(problem, new, rows)
         own = _own(problem, rule, rows, own_scores).within(own)
-        pairs = rule.strangeness(scores, new.mask).within(pairs)
-    return _votes(problem, new, rule, is_open, rows, own, pairs)
+        moved = new.widen(jnp.ptp(changes.value, axis=-1) + changes.error + screens.base.error)
+        scores = scores._replace(error=jnp.fmin(scores.error, moved))
+    return _votes(problem, rows, own, rule.strangeness(scores, new.mask))
 
 
 @jax.jit
@@ -264,7 +253,6 @@ def _read_chunk(
     problem: FlatProblem,
     new: FlatProblem,
     rule: Rule,
-    is_open: Array,
     rows: Array,
     centers: Array,
     radii: Array,
@@ -274,7 +262,6 @@ def _read_chunk(
         scores, error, _ = problem.read(row, center, radius)
         own = _own(problem, rule, row[None], Scores(scores[None], error[None]))
         pairs = rule.strangeness(in_ball(new, center, radius), new.mask)
-        votes = _votes(problem, new, rule, is_open, row[None], own, pairs)
-        return _Votes(*(field[0] for field in votes))
+        return _Votes(*(field[0] for field in _votes(problem, row[None], own, pairs)))
 
     return in_lanes(read, (rows, centers, radii), count, 1)

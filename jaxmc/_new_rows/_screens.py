@@ -39,6 +39,8 @@ class Screens(NamedTuple):
     full: Certificate
     base: Scores
     """Those of the new rows under the computed full solution."""
+    trained: Array
+    """Those of the training rows."""
     own: Scores
     """Those of each training row without itself."""
     lengths: Array
@@ -72,7 +74,8 @@ class Screens(NamedTuple):
     def by_newton(
         self, problem: FlatProblem, new: FlatProblem, rows: Array
     ) -> tuple[Scores, Scores]:
-        """The scores of each removed row, and of the new rows, after one Newton step."""
+        """The scores of each removed row after one Newton step, and what the new rows add to
+        the two fields of `base`."""
         assert self.metric is not None
         assert self.new_reach is not None
         steps, radius, stretch = newton_steps(problem, self.full, self.metric, rows, True)
@@ -86,8 +89,8 @@ class Screens(NamedTuple):
         own = own._replace(value=own.value + matmul(dense(part).x[:, None], steps)[:, 0])
 
         moved = radius[:, None] * self.new_reach + 2 * rounding[:, None] * new.features.norms
-        changes = matmul(steps.swapaxes(1, 2), dense(new).transpose).swapaxes(1, 2)
-        return own, Scores(self.base.value + changes, self.base.error + new.widen(moved + flushed))
+        changes = jnp.einsum("zd,kdc->zkc", dense(new).x, steps, precision="highest")
+        return own, Scores(changes.swapaxes(0, 1), new.widen(moved + flushed))
 
 
 @jax.jit
@@ -99,7 +102,8 @@ def _set_up(
     spans = problem.widen(jnp.ptp(problem.coefficients(full.dual), axis=1))
     spans += underflow(problem.num_classes, problem.dtype) ** 0.5
     reach = None if metric is None else reach_of(problem, metric, dense(new))
-    return Screens(full, base, own, problem.removal_lengths(full)[1], spans, metric, reach)
+    trained, lengths = problem.features.bounded_scores(full.params), problem.removal_lengths(full)
+    return Screens(full, base, trained.value, own, lengths[1], spans, metric, reach)
 
 
 def _overlaps(problem: FlatProblem, new: FlatProblem, rows: Array) -> Array:
