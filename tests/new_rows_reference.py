@@ -9,6 +9,8 @@ import numpy as np
 import scipy.sparse
 from reference import Case, cvxpy_solver, make_case, make_sparse_case, newton
 
+import jaxmc
+
 NEW = 12
 # The references' own error.
 SLACK = 2e-6
@@ -56,15 +58,8 @@ class Study:
         """The exact jackknife+ sets, if each vote needs a lead of `slack`."""
         case, loss = self.both, self.both.loss
         scores = np.where(case.candidates, self.scores[:-1], -np.inf)
-        if loss.name == "max_ent" and (loss.margin == 0 or case.cost is None):
-            shares = np.exp(loss.scale * (scores - scores.max(-1, keepdims=True)))
-            shares /= shares.sum(-1, keepdims=True)
-            shares *= 1 - (1 - np.exp(-loss.scale * loss.margin)) * shares
-            with np.errstate(divide="ignore"):
-                strange = np.log(shares @ (1 - np.eye(case.num_classes))) - np.log(shares)
-        else:
-            others = np.where(np.eye(case.num_classes), -np.inf, scores[..., None, :])
-            strange = others.max(-1) - scores
+        has_probabilities = loss.name == "max_ent" and (loss.margin == 0 or case.cost is None)
+        strange = strangeness(scores, loss if has_probabilities else None)
         rows = np.flatnonzero(case.weights)
         own = strange[rows, rows, case.y[rows]]
         votes = (own[:, None, None] + slack < strange[rows, -NEW:]).sum(0)
@@ -73,7 +68,7 @@ class Study:
 
 
 @functools.cache
-def make_study(loss, C=1.0, seed=0, *, sparse=False, weighted=True, costs=True, **fields):
+def make_study(loss, C=1.0, seed=0, *, sparse=False, weighted=True, **fields):
     """30 training rows, of which three are equal. The first new row is one of them too."""
     if sparse:
         first, second = (make_sparse_case(loss, C, s, **fields) for s in (seed, seed + 1))
@@ -85,7 +80,33 @@ def make_study(loss, C=1.0, seed=0, *, sparse=False, weighted=True, costs=True, 
         for name in ("x", "y", "weights", "mask", "cost")
         if getattr(first, name) is not None
     }
-    joined["x"][30], joined["weights"][30:] = joined["x"][2], 0
+    joined["weights"][2] = 1
+    for values in joined.values():
+        values[30] = values[2]
+    joined["weights"][30:] = 0
     if not weighted:
         joined["weights"] = 1.0 * (joined["weights"] > 0)
-    return Study(first.but(**joined | ({} if costs else {"cost": None})))
+    return Study(first.but(**joined))
+
+
+def strangeness(scores, loss):
+    """The log odds against each class under a maxent loss, or with none its best rival's lead."""
+    others = ~np.eye(scores.shape[-1], dtype=bool)
+    if loss is None:
+        return np.where(others, scores[..., None, :], -np.inf).max(-1) - scores
+    shares = np.exp(loss.scale * (scores - scores.max(-1, keepdims=True)))
+    shares *= shares @ others + np.exp(-loss.scale * loss.margin) * shares
+    with np.errstate(divide="ignore"):
+        return np.log(shares @ others) - np.log(shares)
+
+
+def as_lists(study):
+    """The same problem and new rows, as candidate lists with a block of features for each class."""
+
+    def lists(case):
+        features = np.einsum("id,jl->ijld", case.x, np.eye(case.num_classes))
+        return jaxmc.Candidates(features.reshape(*case.mask.shape, -1), case.mask)
+
+    case = study.train
+    options = {"loss": case.loss, "C": case.C, "weights": case.weights, "cost": case.cost}
+    return jaxmc.make_problem(lists(case), case.y, **options), lists(study.new)

@@ -175,7 +175,9 @@ class _Tally:
         """Refits the removals whose doubted votes concern open pairs, ever more closely."""
         problem, new = self._fits.problem, self._fits.new
         kernel = functools.partial(_read_chunk, problem, new, self._rule)
-        slopes = float(self._rule.slope) * (np.asarray(problem.reach) + np.mean(np.asarray(new.reach)))
+        slopes = float(self._rule.slope) * (
+            np.asarray(problem.reach) + np.mean(np.asarray(new.reach))
+        )
         for error in _ROUNDS:
             wanted = functools.partial(self._wanted, error / np.maximum(slopes, 1e-20))
             rows = np.flatnonzero(wanted(np.arange(problem.num_rows)) < np.inf)
