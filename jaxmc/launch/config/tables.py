@@ -219,6 +219,21 @@ class PredictConfig(Table):
 
 
 @dataclasses.dataclass(frozen=True)
+class InfluenceConfig(Table):
+    top: Count = 5
+    target: Literal["label", "prediction"] = "label"
+    rows: list[Index] | Count | None = None
+    tol: Positive | None = None
+    max_seconds: Positive | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class PredictionSetsConfig(Table):
+    alpha: _Probability = 0.1
+    max_seconds: Positive | None = None
+
+
+@dataclasses.dataclass(frozen=True)
 class ExpectedRiskConfig(Table):
     draws: Count = 100
 
@@ -231,6 +246,8 @@ EXPERIMENT_TABLES = {
     "select": ("data", "model", "solver", "bounds", "select"),
     "audit": _FITTING,
     "predict": ("data", "predict"),
+    "influence": ("data", "model", "solver", "bounds", "influence"),
+    "prediction_sets": ("data", "model", "solver", "bounds", "prediction_sets"),
     "expected_risk": ("data", "model", "solver", "expected_risk"),
     "hinge_limit": ("data", "model", "solver"),
     "consistency": ("data", "model", "solver"),
@@ -271,6 +288,8 @@ class Config(Table):
     bounds: BoundsConfig
     select: SelectConfig
     predict: PredictConfig
+    influence: InfluenceConfig
+    prediction_sets: PredictionSetsConfig
     expected_risk: ExpectedRiskConfig
 
     def __post_init__(self) -> None:
@@ -317,6 +336,11 @@ class Config(Table):
             self._check_synthetic(given)
         if model.kernel != "precomputed":
             return
+        if self.has_queries:
+            raise ValueError(
+                f'experiment = "{self.experiment}" cannot take model.kernel = "precomputed": its '
+                "bounds need each test row's kernel value with itself. Give the features."
+            )
         if data.scale != "none":
             raise ValueError(
                 f'data.scale = "{data.scale}" cannot be used with a precomputed kernel, whose '
@@ -347,6 +371,11 @@ class Config(Table):
         """Whether it is a selection by leave-one-out."""
         other = self.select.folds or self.data.validation or self.data.validation_rows
         return self.experiment == "select" and not other
+
+    @property
+    def has_queries(self) -> bool:
+        """Whether it asks about the test rows, which then need no labels."""
+        return self.experiment in ("influence", "prediction_sets")
 
     @property
     def has_subjects(self) -> bool:

@@ -62,6 +62,7 @@ def _by_experiment(config: Config) -> _Rules:
     yield "model.C model.lam", name == "select", "select.C has the values to try"
     yield "loo.need", name == "audit" and config.loo.need == "scores", _RANKING
     yield "loo.max_seconds", config.loo.need == "estimates", "estimates make no refit"
+    yield "influence.max_seconds", not config.influence.tol, "only influence.tol makes refits"
     one_by_one = "rows are left out one by one, while the rest of their group stays in"
     by_rows = (config.leaves_out and not config.loo.folds) or config.selects_by_rows
     by_rows = by_rows and not config.has_subjects
@@ -113,6 +114,7 @@ def _is_random(config: Config, with_bounds: bool | None) -> bool:
         draws_rows
         or data.label_noise
         or name in ("expected_risk", "complexity")
+        or (name == "influence" and isinstance(config.influence.rows, int))
         or (config.leaves_out and isinstance(config.loo.rows, int))
         or (config.leaves_out and config.loo.folds not in (None, "data"))
         or (name == "select" and int in (type(config.select.folds), type(config.select.outer)))

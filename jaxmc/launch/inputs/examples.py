@@ -122,9 +122,14 @@ class Examples:
         return {"error": _rates.mean(wrong, weights), "balanced_error": _rates.mean(wrong, even)}
 
     @functools.cached_property
+    def has_label(self) -> np.ndarray:
+        """(n,): whether each of its lines has one."""
+        lines = [label is not None for label in self.data.labels or [None] * self.x.shape[0]]
+        return np.logical_and.reduceat(lines, self.data.offsets[:-1])
+
+    @property
     def _counted(self) -> np.ndarray:
-        has_label = np.array([label is not None for label in self.data.labels or ()])
-        return self.weights * np.logical_and.reduceat(has_label, self.data.offsets[:-1])
+        return self.weights * self.has_label
 
     def counts(self) -> dict[str, int]:
         """What there is, by its plural."""

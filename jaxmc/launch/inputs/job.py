@@ -83,7 +83,9 @@ def make_job(config: Config) -> Job:
         key: make_examples(key, dataset, classes, scaling, bool(dense_for), config.dtype)
         for key, dataset in inputs.datasets.items()
     }
-    rows, kernel = _choose_rows(config, data), steps.kernel_for(sets["train"].x, weights)
+    has_rows = config.leaves_out and config.loo.rows is not None
+    rows = choose_rows(config, "loo", data, "train") if has_rows else None
+    kernel = steps.kernel_for(sets["train"].x, weights)
     sharded = sharding.is_wanted(config, sets["train"])
     with sharding.whole_problem(sharded):
         problem = make_problem(config, sets["train"], kernel)
@@ -118,7 +120,9 @@ def _require_keys(config: Config, data: Dataset) -> None:
     """Refuses what lists or sequences cannot take."""
     if data.kind == "rows":
         return
-    if data.kind == "sequences" and config.experiment in ("select", "audit"):
+    if data.kind == "sequences" and (
+        config.experiment in ("select", "audit") or config.has_queries
+    ):
         raise ValueError(
             f'experiment = "{config.experiment}" is for rows and lists, and data.train holds '
             'sequences; use "fit" or "leave_one_out".'
@@ -129,16 +133,15 @@ def _require_keys(config: Config, data: Dataset) -> None:
             raise ValueError(f"model.{key} is for rows, and data.train holds {data.kind}.")
 
 
-def _choose_rows(config: Config, data: Dataset) -> np.ndarray | None:
-    rows, present = config.loo.rows, data.rows
-    if rows is None or not config.leaves_out:
-        return None
+def choose_rows(config: Config, table: str, data: Dataset, part: str) -> np.ndarray:
+    """The ascending indices of the examples of `data.<part>` that `<table>.rows` asks for."""
+    key, rows, present = f"{table}.rows", getattr(config, table).rows, data.rows
     if isinstance(rows, int):
         if rows > len(present):
-            raise ValueError(f"loo.rows asks for {rows} rows, and data.train has {len(present)}.")
+            raise ValueError(f"{key} asks for {rows} rows, and data.{part} has {len(present)}.")
         return np.sort(np.random.default_rng(config.seed).choice(len(present), rows, replace=False))
     if max(rows) > present[-1]:
-        raise ValueError(f"loo.rows has {max(rows)}, and the rows are 0 to {present[-1]}.")
+        raise ValueError(f"{key} has {max(rows)}, and the rows are 0 to {present[-1]}.")
     if (absent := np.setdiff1d(rows, present)).size:
-        raise ValueError(f"loo.rows has {absent[0]}, which is not trained on.")
+        raise ValueError(f"{key} has {absent[0]}, which is not {part}ed on.")
     return np.searchsorted(present, np.unique(rows))

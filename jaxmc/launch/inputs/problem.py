@@ -100,7 +100,7 @@ def require_pairing(
 ) -> None:
     """Refuses an experiment or a solver that cannot take the problem."""
     has_orders = config.experiment == "select" and config.select.norm_order
-    if config.leaves_out or config.selects_by_rows:
+    if config.leaves_out or config.has_queries or config.selects_by_rows:
         key = "model.norm_order" if problem.block_normed else "model.l1_ratio"
         with about("select.norm_order" if has_orders else key):
             require_uniqueness(problem)

@@ -66,16 +66,24 @@ def read_inputs(config: Config) -> Inputs:
         classes=classes,
         means=_means(train) if table.test or table.validation else None,
     )
-    for key in ("test", "validation"):
+    needs_labels = {"test": not config.has_queries, "validation": True}
+    for key, needs in needs_labels.items():
         if getattr(table, key) is not None:
-            datasets[key] = read_further(table, key, expected, train.kind, columns)
-            if table.num_classes is not None:
+            wanted = dataclasses.replace(expected, needs_labels=needs)
+            datasets[key] = read_further(table, key, wanted, train.kind, columns)
+            if table.num_classes is not None and datasets[key].labels is not None:
                 datasets[key] = sampling.of_classes(key, datasets[key], classes)
     for key, data in datasets.items():
         if "weight" in data.columns and not data.columns["weight"].any():
             raise ValueError(f"data.{key}: every weight is zero.")
         if key != "train":
-            datasets[key] = _with_shared_subjects_noted(check_labels(key, data, classes), train)
+            checked = check_labels(key, data, classes, needs_labels[key])
+            datasets[key] = _with_shared_subjects_noted(checked, train)
+    if config.has_queries and "test" not in datasets:
+        raise ValueError(
+            f'experiment = "{config.experiment}" needs rows to ask about; set data.test, '
+            "data.test_rows or data.test_folds."
+        )
     return Inputs(sampling.with_label_noise(config, datasets), classes, columns)
 
 

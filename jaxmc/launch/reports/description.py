@@ -83,7 +83,7 @@ def describe(
     model = _for_raw_rows(job, fitted.model) if fitted.model else None
     report = outline(job, solution, model)
     for name in ("train", "validation", "test"):
-        if examples := job.sets.get(name):
+        if (examples := job.sets.get(name)) and examples.data.labels is not None:
             predicted = prediction if name == "train" else examples.predict(fitted.model)
             rates = examples.errors(predicted)
             report = with_errors(report, name, rates if model else dict.fromkeys(rates, np.nan))

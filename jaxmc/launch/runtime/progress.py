@@ -59,3 +59,11 @@ def bar(
             meter.update(done - meter.n)
 
         yield update
+
+
+@contextlib.contextmanager
+def step(description: str) -> Iterator[None]:
+    """A bar for work that does not tell how far it is."""
+    with bar(description, total=1, unit="step") as update:
+        yield
+        update(1, 1)

@@ -4,8 +4,9 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
-from launch.runs import OUT, column, results
+from launch.runs import OUT, X, Y, column, results
 
 from jaxmc.launch import run
 from jaxmc.launch.config import keys, plan
@@ -39,7 +40,7 @@ def shrinking(name):
     if values["data.train"] != "synthetic":
         flags |= {"data.train": "iris", "data.scale": "standard"}
         if flags.pop("data.test_rows", None):
-            flags["data.test"] = "iris"
+            flags["data.test"] = "new.npz"
     if values["data.train"] != "synthetic" or "data.num_rows" in values:
         flags |= {"data.intercept": "true"}
     if values["data.train"] == "synthetic" and "data.num_rows" in values:
@@ -50,6 +51,7 @@ def shrinking(name):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_it_runs_and_converges(name, tmp_path, monkeypatch, capsys, no_plots):
     monkeypatch.chdir(tmp_path)
+    np.savez("new.npz", X=X + 0.01, y=Y)  # A copy of a training row would tie with it.
     drawn = []
     monkeypatch.setattr(figure, "render", lambda *parts: drawn.append(figure.draw(*parts)) or {})
     assert run.launch(name, shrinking(name), OUT, overwrite=False) == 0

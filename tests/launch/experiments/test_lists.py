@@ -195,3 +195,23 @@ def test_the_elastic_net_has_coefficients_without_standard_errors(run):
     assert "has no standard errors" in printed.err
     assert "std_error" not in (OUT / "coefficients.csv").read_text()
     assert (column("coefficient", table="coefficients.csv") == 0).any()
+
+
+def test_lists_have_subjects_influence_and_sets(run):
+    run("--config.experiment=leave_one_out --config.model.lam=0.1 --config.data.subject=w")
+    assert (results()["num_groups"], "auc" in results()["metrics"]) == (4, False)
+    assert column("subject", int).tolist() == WEIGHTS.tolist()
+    right = column("prediction", str) == column("label", str)
+    np.testing.assert_allclose(column("probability")[right], np.exp(-column("loss"))[right])
+
+    write_trips("new.csv", np.arange(len(ROWS)), chosen=False)
+    keys = "--config.model.lam=0.1 --config.data.test=new.csv --config.experiment="
+    assert "its copy in training" in run(f"{keys}prediction_sets", status=3).err
+    sets = [text.lstrip("'").split(" | ") for text in column("set", str, "sets.csv")]
+    assert all({*names} <= {*MODES[:n]} for names, n in zip(sets, LENGTHS, strict=True))
+    assert [*map(len, sets)] == column("size", table="sets.csv").tolist()
+    run(f"{keys}influence --config.influence.rows=[5] --config.data.cost=regret")
+    assert set(column("query_group", int, "influence.csv")) == {105}
+    assert (
+        column("group", int, "influence.csv") == column("row", int, "influence.csv") + 100
+    ).all()

@@ -106,8 +106,12 @@ EVERY_KIND = [f"{LOO} --workdir loo", f"{SWEEP} --workdir sweep", f"{SHARD} --wo
 
 
 def test_four_devices_reproduce_one(launch, start):
-    finish(start(*EVERY_KIND, devices=4))
+    folds = f"{LOO} --config.loo.folds=10"
+    finish(start(*EVERY_KIND, f"{folds} --workdir folds", devices=4))
     assert_as_on_one_device(launch, 4)
+    launch(f"{folds} --overwrite")
+    assert_same_rows(Path("folds"))
+    assert sorted(results(Path("folds"))["work"].values()) == [0, 30, 30, 45, 45]
 
 
 def saved_rows(folder):
