@@ -1,16 +1,19 @@
 """Leave-one-out by one Newton step, as pure functions that `jax.grad` passes through."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmc import _inputs
+from jaxmc import _inputs, hessians
 from jaxmc._numerics.rounding import is_double, matmul
 from jaxmc.hessians import _one_step
 from jaxmc.losses import MaxEnt
 from jaxmc.problems import FlatProblem, Problem
 from jaxmc.solvers import Solution, Status
+from jaxmc.solvers._implicit import with_derivatives
 from jaxmc.solvers._solve import solve
 
 
@@ -36,6 +39,8 @@ def estimated_scores(
     if tol is None:
         tol = 1e-10 if is_double(problem.dtype) else 1e-6
     solution = solve(problem, tol=tol, max_steps=max_steps, init=solution)
+    if not is_double(problem.dtype):
+        solution = with_derivatives(problem, _polished(*jax.lax.stop_gradient((problem, solution))))
     return _scores(problem, solution.params, solution.status)
 
 
@@ -77,6 +82,27 @@ def _checked(problem: Problem) -> FlatProblem:
         f"the one-step estimate needs {needed}. jaxmc.leave_one_out and jaxmc.selection.select "
         "have no such limit, but give no gradient."
     )
+
+
+@jax.jit
+def _polished(problem: FlatProblem, solution: Solution) -> Solution:
+    """A solver stops where rounding hides its gap, which in float32 can be far from the optimum.
+    Newton's steps go on from there for as long as they halve the gradient."""
+    features = problem.features
+
+    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        best, params, least = state
+        gradient = features.lift(problem.stationarity(params))
+        size = features.inner(gradient, gradient).sum()
+        move = hessians.at(problem, features.lift(params)).solve(gradient, jnp.float32(1e-2))
+        better = size < least / 4
+        best = jnp.where(better, params, best)
+        return best, params - features.lower(move), jnp.where(better, size, 0)
+
+    least = jnp.where(solution.status == Status.ROUNDING_FLOOR, jnp.float32(jnp.inf), 0)
+    start = solution.params, solution.params, least
+    params = jax.lax.while_loop(lambda state: state[2] > 0, step, start)[0]
+    return dataclasses.replace(solution, params=params)
 
 
 @jax.jit

@@ -13,7 +13,7 @@ from scipy.special import softmax
 
 import jaxmc
 from jaxmc.hessians import _one_step
-from jaxmc.loo import estimated_loss, estimated_scores
+from jaxmc.loo import _estimate, estimated_loss, estimated_scores
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -86,6 +86,18 @@ def test_the_loss_tends_to_that_of_refits():
     problem = case.problem()
     assert estimated_loss(problem, weights=np.arange(30) == 4) == pytest.approx(stepped[4])
     assert np.isnan(estimated_scores(problem, tol=0, max_steps=0)).all()
+
+
+def test_float32_goes_on_from_a_fit_that_stopped_at_its_rounding_floor(x64_off):
+    case = make_case("large_margin", kernel=RBF)
+    problem = case.problem(np.float32)
+    params = np.linalg.lstsq(case.phi.T, 0.95 * exact(case))[0].astype(np.float32)
+    fields = dict.fromkeys(jaxmc.Solution.__dataclass_fields__)
+    rough = jaxmc.Solution(
+        **fields | {"params": params, "status": jaxmc.Status.ROUNDING_FLOOR.value}
+    )
+    polished = case.explicit(_estimate._polished(problem, rough).params)
+    np.testing.assert_allclose(case.phi @ polished, case.phi @ exact(case), atol=1e-4)
 
 
 def assert_gradient(function, values):
