@@ -6,6 +6,8 @@ from jax import Array
 
 from jaxmc._numerics.rounding import matmul
 
+_LEAST_HALVED = 256
+
 
 def cholesky(matrix: Array) -> Array:
     """The lower factor of a symmetric matrix."""
@@ -15,6 +17,26 @@ def cholesky(matrix: Array) -> Array:
 def factor_solve(factor: Array, vectors: Array) -> Array:
     """Solves with the matrix whose lower factor is given."""
     return jax.scipy.linalg.cho_solve((factor, True), vectors)
+
+
+def factor_inverse(factor: Array) -> Array:
+    """The inverse of the matrix whose lower factor is given. A large one goes by halves, which
+    skips the factor's zeros and leaves most of the work to matrix products."""
+    if len(factor) < _LEAST_HALVED:
+        return factor_solve(factor, jnp.eye(len(factor), dtype=factor.dtype))
+    half = len(factor) // 2
+    top, bottom = (
+        jax.scipy.linalg.solve_triangular(part, jnp.eye(len(part), dtype=part.dtype), lower=True)
+        for part in (factor[:half, :half], factor[half:, half:])
+    )
+    corner = -matmul(bottom, matmul(factor[half:, :half], top))
+    first, across = _inner(top, top) + _inner(corner, corner), _inner(bottom, corner)
+    return jnp.block([[first, across.T], [across, _inner(bottom, bottom)]])
+
+
+def _inner(left: Array, right: Array) -> Array:
+    """leftᵀ·right. XLA's CPU product is twice as fast when the transpose is kept out of it."""
+    return matmul(jax.lax.optimization_barrier(left.T), right)
 
 
 def plus_identity(matrix: Array) -> Array:

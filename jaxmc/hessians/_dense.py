@@ -9,12 +9,13 @@ from jax import Array
 
 from jaxmc._numerics import devices
 from jaxmc.features._base import Features
+from jaxmc.features._by_class import ByClass
 from jaxmc.features._dense import Dense, triangle_index
 from jaxmc.features._sharded import Sharded, storage
 from jaxmc.losses._base import Curvature, is_label
 from jaxmc.problems import FlatProblem
 
-_CHUNK_ENTRIES = 2**20
+_CHUNK_ENTRIES, _CACHED_ENTRIES = 2**20, 2**17
 _MAX_STEP_ENTRIES = 2**26
 
 
@@ -34,6 +35,15 @@ def dense(problem: FlatProblem) -> Dense:
 def chunk_rows(problem: FlatProblem) -> int:
     """The rows whose products of pairs of features and of classes may be held at once."""
     return min(problem.num_rows, int(np.clip(_CHUNK_ENTRIES // _row_entries(problem), 32, 256)))
+
+
+def cached_rows(problem: FlatProblem) -> int:
+    """As many of those as stay in a CPU's cache, but enough to pay for each visit to the (d, d)
+    matrices of all pairs of classes."""
+    if devices.accelerated():
+        return chunk_rows(problem)
+    least = max(problem.num_classes**2 // 2, 64)
+    return min(chunk_rows(problem), max(_CACHED_ENTRIES // _row_entries(problem), least))
 
 
 def _row_entries(problem: FlatProblem) -> int:
@@ -88,6 +98,22 @@ def laplacian(edges: Array, num_classes: int) -> Array:
     return jnp.where(diagonal, adjacency.sum(1, keepdims=True), -adjacency)
 
 
+def data_product(problem: FlatProblem, curvature: Curvature, vector: Array) -> Array:
+    """The losses' part times a (d, c) vector, for a loss that is not centred.
+
+    The rows run along the last axis, where a few classes would leave a CPU's vectors half empty.
+    """
+    data, label = ByClass(dense(problem)), is_label(problem.labels, problem.num_classes).T
+    star, signed = (problem.row_costs * part.T for part in (curvature.star, curvature.signed))
+    # Without the barriers the transposes join the products, which are then three times slower.
+    clique, scores = curvature.clique.T, data.scores(jax.lax.optimization_barrier(vector.T))
+    change = scores - data.over_classes(jnp.where(label, scores, 0))
+    diagonal = star + signed * curvature.clique.sum(-1)
+    dual = diagonal * change - signed * data.over_classes(clique * change)
+    product = data.combine(jnp.where(label, -data.over_classes(dual), dual))
+    return jax.lax.optimization_barrier(product).T
+
+
 def curved_first(curvature: Curvature, weights: Array) -> tuple[Array, Array]:
     """The rows, starting with those that add to the Hessian, and the number of those."""
     curved = weights * curvature.trace() > 0
@@ -96,7 +122,7 @@ def curved_first(curvature: Curvature, weights: Array) -> tuple[Array, Array]:
 
 def data_hessian(problem: FlatProblem, curvature: Curvature, weights: Array) -> Array:
     """Σ_i weights_i φ(x_i)φ(x_i)ᵀ ⊗ S_i, at a cost that follows the rows with any curvature."""
-    size = chunk_rows(problem)
+    size = cached_rows(problem)
     size *= chunks_at_once(problem, size, _row_entries(problem))
     order, count = curved_first(curvature, weights)
     order = jnp.pad(order, (0, size))

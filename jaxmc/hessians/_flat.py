@@ -64,6 +64,9 @@ class FlatHessian(Hessian):
 
     def data_times(self, vector: Array) -> Array:
         """The losses' part of the product."""
+        loss = self.problem.loss
+        if isinstance(self.problem.features, Dense) and loss.smooth and not loss.centered:
+            return self.gain * _dense.data_product(self.problem, self.curvature, vector)
         change = self.curvature.apply(self.problem.violation_change(vector))
         return -self.gain * self.problem.dual_vector(change)
 
