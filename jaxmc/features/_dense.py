@@ -102,13 +102,19 @@ class Dense(Explicit):
             return moments.reshape(-1, self.width, self.width)
         return moments[:, triangle_index(self.width)]
 
-    def quadratic_forms(self, matrices: Array) -> Array:
-        """φ(x_i)ᵀ·matrices[p]·φ(x_i), as (p, n)."""
+    def pack(self, matrices: Array) -> Array:
+        """(p, d, d) matrices, in the layout that `quadratic_forms` reads."""
         if self.width > _PACKED_WIDTH:
-            return sum_products(matmul(matrices, self.transpose), self.transpose, 1)
+            return matrices
         first, second = np.triu_indices(self.width)
         upper = matrices[:, first, second] + matrices[:, second, first]
-        return matmul(jnp.where(first == second, upper / 2, upper), self._products())
+        return jnp.where(first == second, upper / 2, upper)
+
+    def quadratic_forms(self, packed: Array) -> Array:
+        """φ(x_i)ᵀ·matrices[p]·φ(x_i), as (p, n)."""
+        if self.width > _PACKED_WIDTH:
+            return sum_products(matmul(packed, self.transpose), self.transpose, 1)
+        return matmul(packed, self._products())
 
     def _products(self) -> Array:
         first, second = np.triu_indices(self.width)

@@ -1,14 +1,24 @@
 """Each fast path on its own. The generic refit would hide their failures, but not their cost."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 from reference import assert_true, brute_force, make_case, spread
 
 import jaxmc
-from jaxmc.loo import _lanes
+from jaxmc._numerics import linalg
+from jaxmc.hessians import FlatHessian
+from jaxmc.loo import _driver, _lanes
 from jaxmc.loo._stages.hinge import _pivoting
-from jaxmc.loo._stages.max_ent import _quasi_newton
+from jaxmc.loo._stages.max_ent import (
+    _changes,
+    _last_step,
+    _newton_screen,
+    _quasi_newton,
+    _remainder,
+)
 
 each_hinge = pytest.mark.parametrize("loss", ["sum_hinge", "max_hinge"])
 
@@ -99,12 +109,20 @@ def test_second_order_screening(loss, seed, skip_stages):
         assert tol or np.median(loo.score_error) < 1e-2
 
 
-def test_second_order_screening_is_nearly_tight(skip_stages):
+def one_feature():
     """With one feature and two classes there is little slack, so a wrong constant would show."""
-    skip_stages("quasi_newton")
     case = make_case(jaxmc.MaxEnt(2.0), 100.0, shape=(400, 1, 2), plain=True)
-    case = case.but(x=np.ones((400, 1)), y=1 * (np.arange(400) < 20))
-    rows = np.array([0, 399])
+    return case.but(x=np.ones((400, 1)), y=1 * (np.arange(400) < 20))
+
+
+@pytest.mark.parametrize("weighted", [True, False])
+def test_second_order_screening_is_nearly_tight(weighted, monkeypatch, skip_stages):
+    skip_stages("quasi_newton")
+    case, rows, make = one_feature(), np.array([0, 399]), _newton_screen.make_metric
+    if not weighted:
+        monkeypatch.setattr(
+            _newton_screen, "make_metric", lambda *given: make(*given)._replace(weighted=None)
+        )
     loo = jaxmc.leave_one_out(case.problem(), rows=rows, score_tol=1e-9)
     error = np.ptp(loo.scores - brute_force(case, rows)[2], axis=1)
     assert np.all((error <= loo.score_error) & (loo.score_error < 1.4 * error))
@@ -135,17 +153,145 @@ def duplicated(C):
     return case.but(x=case.x[rows], y=case.y[rows], mask=case.mask[rows])
 
 
+def as_stored(case, dtype):
+    """The case with its C and margin rounded to that precision, and its problem."""
+    problem = case.problem(dtype)
+    loss = jaxmc.MaxEnt(case.loss.scale, float(problem.loss.margin))
+    return case.but(loss=loss, C=1 / (len(case.y) * float(problem.lam))), problem
+
+
+@pytest.fixture
+def single_products(monkeypatch):
+    """As on data large enough for them."""
+    monkeypatch.setattr(_remainder, "_LONG_PASS", 0)
+    monkeypatch.setattr(_remainder, "_LEAST_SINGLE_TOL", 0)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("C", [0.3, 1000.0])
-def test_chord_steps_alone_give_true_balls(C, monkeypatch, skip_stages):
-    monkeypatch.setattr(_quasi_newton, "_CHORD_SCORES", range(2**16))
+def test_the_first_pass_alone_gives_true_balls(C, dtype, single_products, monkeypatch, skip_stages):
     passes = _quasi_newton.QuasiNewton.passes
     monkeypatch.setattr(_quasi_newton.QuasiNewton, "passes", lambda *given: [next(passes(*given))])
     skip_stages("newton_screen")
-    case = duplicated(C)
-    loo = jaxmc.leave_one_out(case.problem())
+    case, problem = as_stored(duplicated(C), dtype)
+    loo = jaxmc.leave_one_out(problem)
     assert_true(case, loo, brute_force(case))
     assert loo.refitted.sum() > 10
     assert C > 1 or loo.converged.all()
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("C", [0.1, 1.0, 1000.0])
+def test_measured_remainders_are_true_and_narrower(C, dtype, request, skip_stages):
+    skip_stages("quasi_newton")
+    case, problem = as_stored(duplicated(C), dtype)
+    truth, solution, narrower = brute_force(case), jaxmc.solve(case.problem(), tol=0.0), 0
+
+    def screened(score_tol):
+        return jaxmc.leave_one_out(problem, solution, score_tol=score_tol, max_steps=0)
+
+    plain = screened(1e-9).score_error
+    request.getfixturevalue("single_products")
+    for score_tol in 10.0 ** -np.arange(1, 7):
+        loo = screened(score_tol)
+        assert_true(case, loo, truth)
+        narrower += np.sum(loo.score_error < 0.7 * plain)
+    assert C > 0.1 or narrower > 10
+
+
+@jax.jit
+def last_steps(problem, full, rows, changes):
+    metric, origin = (
+        _newton_screen.make_metric(problem, full),
+        _changes.Origin.of(problem, full, np.float32),
+    )
+
+    def one(row, leverage, change):
+        given = (
+            _last_step.Trial.of(origin, row, change),
+            _changes.certify_change(problem, origin, row, change),
+        )
+        return _last_step.last_step(problem, full, metric, origin, row, leverage, *given)
+
+    return jax.vmap(one)(rows, _newton_screen.own_terms(problem, full, metric, rows)[2], changes)
+
+
+def assert_last_steps_hold(case, rows, shares):
+    """From points that miss each exact change by these shares of it. Returns error over bound."""
+    problem = case.problem()
+    full = _driver.polish(problem, None, 1e-9, None, None)[1]
+    params, refits, scores = brute_force(case, rows)
+    exact, ratios = (refits - params).swapaxes(1, 2), []
+    distances = np.linalg.norm(exact, axis=(1, 2))
+    for share in shares:
+        balls = jax.device_get(last_steps(problem, full, rows, np.float32(exact * (1 - share))))
+        assert not np.any(abs(balls.distance - distances) > balls.distance_error)
+        ratios.append(spread(balls.reading.scores - scores) / balls.reading.score_error)
+    ratios = np.nan_to_num(ratios)
+    assert ratios.max() <= 1
+    return ratios
+
+
+@pytest.mark.parametrize("C", [0.01, 0.3, 10.0, 1000.0])
+def test_a_last_step_holds_from_any_point(C):
+    noise = np.random.default_rng(0).normal(size=(30, *duplicated(C).problem().params_shape[::-1]))
+    ratios = assert_last_steps_hold(
+        duplicated(C), np.arange(30), [0, 1, -1, 0.1, noise, noise / 50]
+    )
+    assert np.mean(ratios > 0) > (0.9 if C < 0.1 else 0.03)
+
+
+def test_a_last_step_is_nearly_tight():
+    assert assert_last_steps_hold(one_feature(), np.array([0, 399]), [1, 0.5, -0.5]).max() > 0.3
+
+
+def test_a_measured_remainder_is_nearly_tight():
+    @jax.jit
+    def step_and_bound(problem, full, rows):
+        metric = _newton_screen.make_metric(problem, full)
+        (step,), _, (stretch,) = _newton_screen.newton_steps(problem, full, metric, rows)
+        origin, reach = _changes.Origin.of(problem, full, np.float32), metric.reach.max() * stretch
+        measured = _remainder.measure(problem, origin, rows[0], (2 * step.T).astype(np.float32))
+        return step, reach * _remainder.measured_radius(
+            problem, origin, step, measured, 1e-9, reach
+        )
+
+    case, rows = one_feature(), np.array([0])
+    full = _driver.polish(case.problem(), None, 1e-9, None, None)[1]
+    step, bound = jax.device_get(step_and_bound(case.problem(), full, rows))
+    params, (refit,), _ = brute_force(case, rows)
+    error = np.ptp(refit - params - step)
+    assert error <= bound < 1.5 * error
+
+
+def test_resistances_that_are_not_kept_give_the_same_steps(monkeypatch):
+    problem, rows = duplicated(0.01).problem(), np.arange(30)
+    full = _driver.polish(problem, None, None, None, None)[1]
+    kept = _newton_screen.make_metric(problem, full)
+    monkeypatch.setattr(_newton_screen, "_KEPT_RESISTANCES", 0)
+    computed = jax.jit(lambda: _newton_screen.make_metric.__wrapped__(problem, full))()
+    assert computed.resistances is None
+    steps = jax.jit(functools.partial(_newton_screen.newton_steps, problem, full, rows=rows))
+    for first, second in zip(steps(kept), steps(computed), strict=True):
+        np.testing.assert_allclose(first, second, rtol=1e-6, atol=1e-12)
+
+
+@pytest.mark.parametrize("loss", ["large_margin", "composite"])
+def test_the_hessians_product_is_that_of_its_matrix(loss):
+    @jax.jit
+    def both(problem, point, vector):
+        hessian = FlatHessian.at(problem, point)
+        return hessian.data_times(vector).T.ravel(), hessian.data_matrix() @ vector.T.ravel()
+
+    point, vector = np.random.default_rng(0).normal(size=(2, 4, 4))
+    np.testing.assert_allclose(*both(make_case(loss).problem(), point, vector), atol=1e-12)
+
+
+def test_a_large_inverse_goes_by_halves():
+    axes = np.linalg.qr(np.random.default_rng(0).normal(size=(257, 257)))[0]
+    matrix = (axes * np.logspace(0, 9, 257)) @ axes.T
+    inverse = np.asarray(jax.jit(linalg.factor_inverse)(np.linalg.cholesky(matrix)))
+    assert np.linalg.norm(matrix @ inverse - np.eye(257)) < 1e-5
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])

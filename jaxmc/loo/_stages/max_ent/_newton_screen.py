@@ -7,26 +7,35 @@ quantities of H alone. docs/certificates.md has the proof, in the letters used h
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc._numerics.linalg import cholesky, factor_solve, geometric_series
+from jaxmc._numerics.linalg import cholesky, factor_inverse, geometric_series
 from jaxmc._numerics.rounding import gamma, is_double, matmul, norm
 from jaxmc.features._dense import Dense, triangle_index
 from jaxmc.hessians import _dense
 from jaxmc.hessians._dense import dense
 from jaxmc.loo._ball import Ball, ball_around
-from jaxmc.loo._lanes import count_threads, on_cpu
+from jaxmc.loo._lanes import count_threads, in_lanes, on_cpu
 from jaxmc.loo._questions import Questions
 from jaxmc.loo._stages._base import Pass, Run, Stage
-from jaxmc.loo._stages.max_ent._changes import scale_of
+from jaxmc.loo._stages.max_ent._changes import Origin, scale_of
+from jaxmc.loo._stages.max_ent._remainder import measure, measured_radius, single_origin
 from jaxmc.losses import MaxEnt
 from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.problems.flat._certificate import bounded_violations
+
+# Measuring a step's remainder seldom narrows its bound by more than this.
+_MEASURED_GAIN = 50
+# The rows' resistances are kept if there are no more than this, and else computed again.
+_KEPT_RESISTANCES = 2**20
+# The weighted Hessian spares some rows a pass over the data. With fewer rows than this for each
+# parameter, those passes cost less than it does.
+_WEIGHTED_ROWS = 8
 
 
 class Metric(NamedTuple):
@@ -35,10 +44,12 @@ class Metric(NamedTuple):
     inverse: Array
     """H⁻¹."""
     pair_blocks: Array
-    """(pairs, d, d): H⁻¹ seen from the score difference of each pair of classes."""
+    """H⁻¹ seen from the score difference of each pair of classes, as packed (d, d) matrices."""
+    resistances: Array | None
+    """(n, pairs): the quadratic forms of those with each row."""
     reach: Array
     """m_i: no score difference of row i moves by more than m_i·‖ΔW‖_H."""
-    weighted: Array
+    weighted: Array | None
     """The data's part of H, with row i weighted by m_i."""
     error: Array
     """ϑ, which bounds the rounding errors of H, of its inverse and of products with them."""
@@ -57,9 +68,9 @@ class NewtonSteps(NamedTuple):
 
 
 def by_chunks(function: Callable[[Array], Array], num_rows: int, size: int) -> Array:
-    """`function(arange(num_rows))`, which gives a number for each row, `size` rows at a time."""
+    """`function(arange(num_rows))`, which gives an array for each row, `size` rows at a time."""
     chunks = jnp.minimum(jnp.arange(-(-num_rows // size) * size), num_rows - 1).reshape(-1, size)
-    return jax.lax.map(function, chunks).ravel()[:num_rows]
+    return jax.lax.collapse(jax.lax.map(function, chunks), 0, 2)[:num_rows]
 
 
 @jax.jit
@@ -73,43 +84,64 @@ def make_metric(problem: FlatProblem, full: Certificate) -> Metric:
     curvature = problem.loss.curvature(full.dual, violations, 1.0)
     identity = jnp.eye(width * classes, dtype=dtype)
     hessian = identity + _dense.data_hessian(problem, curvature, costs)
-    inverse = factor_solve(cholesky(hessian), identity)
+    inverse = factor_inverse(cholesky(hessian))
 
     dual_error = problem.loss.maximizer_error(violations, full.dual, violation_error)
     row_error = 16 * dual_error * scale_of(problem)
     row_error += gamma(num_rows + 4 * classes + 32, dtype) * curvature.trace()
-    error = norm(matmul(hessian, inverse) - identity) + 2 * (costs * squares * row_error).sum()
+    # A select keeps the product out of the norm's fusion, where it is slow.
+    product = matmul(hessian, inverse)
+    error = norm(jnp.where(identity > 0, product - 1, product))
+    error += 2 * (costs * squares * row_error).sum()
     error += gamma(2 * (width * classes + width**2) + 32, dtype) * norm(hessian) * norm(inverse)
 
     first, second = np.triu_indices(classes, 1)
     blocks = inverse.reshape(classes, width, classes, width).swapaxes(1, 2)
     pair_blocks = blocks[first, first] + blocks[second, second]
     pair_blocks -= blocks[first, second] + blocks[second, first]
+    pair_blocks = dense(problem).pack(pair_blocks)
 
-    reach = _reach(problem, dense(problem), pair_blocks, error)
-    weighted = _dense.data_hessian(problem, curvature, costs * reach)
-    return Metric(inverse, pair_blocks, reach, weighted, error)
+    keep = num_rows * len(first) <= _KEPT_RESISTANCES
+    resistances = _resistances(problem, dense(problem), pair_blocks, keep)
+    reach, weighted = jnp.sqrt(resistances.max(1) + 4 * error * squares), None
+    if num_rows >= _WEIGHTED_ROWS * len(hessian):
+        weighted = _dense.data_hessian(problem, curvature, costs * reach)
+    return Metric(inverse, pair_blocks, resistances if keep else None, reach, weighted, error)
 
 
 def reach_of(problem: FlatProblem, metric: Metric, features: Dense) -> Array:
     """m for any rows: none of a row's score differences moves by more than m·‖ΔW‖_H."""
-    return _reach(problem, features, metric.pair_blocks, metric.error)
+    largest = _resistances(problem, features, metric.pair_blocks, False)[:, 0]
+    return jnp.sqrt(largest + 4 * metric.error * features.norms**2)
 
 
-def _reach(problem: FlatProblem, features: Dense, pair_blocks: Array, error: Array) -> Array:
-    def largest(rows: Array) -> Array:
-        return features.take(rows).quadratic_forms(pair_blocks).max(0)
+def _resistances(problem: FlatProblem, features: Dense, pair_blocks: Array, every: bool) -> Array:
+    """For each row those of `every` pair of classes, or else only the largest."""
 
-    squares = by_chunks(largest, len(features.norms), _dense.chunk_rows(problem))
-    return jnp.sqrt(squares + 4 * error * features.norms**2)
+    def of_rows(rows: Array) -> Array:
+        forms = features.take(rows).quadratic_forms(pair_blocks)
+        return jax.lax.optimization_barrier(forms).T if every else forms.max(0)[:, None]
+
+    return by_chunks(of_rows, len(features.norms), _dense.cached_rows(problem))
 
 
-def own_curvature(problem: FlatProblem, full: Certificate, rows: Array) -> Array:
-    """(pairs, rows): the edges of each row's own term C s_k S_k of the Hessian."""
-    part = problem.take(rows)
+def own_terms(
+    problem: FlatProblem, full: Certificate, metric: Metric, rows: Array
+) -> tuple[Array, Array, Array]:
+    """Each row's (c, c) term C s_k S_k of H, its block of H⁻¹, and a bound on its leverage."""
+    part, classes, theta = problem.take(rows), problem.num_classes, metric.error
     violations = part.violations(part.features.scores(full.params))
     curvature = problem.loss.curvature(full.dual[rows], violations, 1.0)
-    return _dense.edge_weights(part, curvature) * problem.row_costs[rows]
+    edges = _dense.edge_weights(part, curvature) * problem.row_costs[rows]
+    if metric.resistances is None:
+        resistances = dense(part).quadratic_forms(metric.pair_blocks)
+    else:
+        resistances = metric.resistances[rows].T
+    leverage = (edges * (resistances + 4 * theta * part.features.norms**2)).sum(0) + theta
+    # On vectors that sum to zero, the block acts as minus half of the resistances.
+    apart = 1 - jnp.eye(classes, dtype=problem.dtype)
+    block = -0.5 * resistances.T[:, triangle_index(classes, 1)] * apart
+    return jnp.moveaxis(_dense.laplacian(edges, classes), -1, 0), block, leverage
 
 
 def _each_times(matrices: Array, vectors: Array) -> Array:
@@ -127,45 +159,91 @@ class NewtonScreen(Stage):
         return useful and run.is_plain(MaxEnt) and _dense.can_store(run.problem)
 
     def passes(self, run: Run) -> Iterator[Pass]:
-        problem, metric = run.problem, run.shared(make_metric)
+        problem, options = run.problem, run.options
+        # Estimates come before any pass over the data.
+        origin = None if options.estimates else single_origin(run)
+        shared = problem, run.full, run.shared(make_metric), origin, options.score_tol
 
-        def kernel(chunk: Questions, _: int) -> Ball:
-            return _screen_chunk(problem, run.full, metric, chunk.scored, run.options.estimates)
+        def kernel(chunk: Questions, count: int) -> Ball:
+            return _screen_chunk(*shared, chunk.scored, count, options.estimates)
 
         size = _dense.chunk_rows(problem) * (1 if on_cpu(problem) else 8)
-        yield Pass(kernel, run.ledger.pending(), size, count_threads(problem))
+        # The rows that may need measuring are spread over the chunks.
+        yield Pass(kernel, np.sort(run.ledger.pending()), size, count_threads(problem))
 
 
 @functools.partial(jax.jit, static_argnames="estimates")
 def _screen_chunk(
-    problem: FlatProblem, full: Certificate, metric: Metric, rows: Array, estimates: bool = False
+    problem: FlatProblem,
+    full: Certificate,
+    metric: Metric,
+    origin: Origin | None,
+    score_tol: Array,
+    rows: Array,
+    count: Array,
+    estimates: bool,
 ) -> Ball:
-    """The ball around each row's Newton step."""
+    """The ball around each row's Newton step. With an `origin`, the remainder is measured where
+    that may settle the row."""
+    (steps, radius, stretch), slop = _steps_and_slop(problem, full, metric, rows, estimates)
+    reach = metric.reach[rows] * stretch
+    if origin is not None:
+        excess = radius * reach / score_tol
+        wanted = (excess > 1) & (excess < _MEASURED_GAIN) & (jnp.arange(len(rows)) < count)
+        scaled = (scale_of(problem) * steps.swapaxes(1, 2)).astype(origin.gradient.dtype)
+        lane = functools.partial(measure, problem, origin)
+        measured = in_wanted_lanes(lane, (rows, scaled), wanted, 1)
+        closer = jax.vmap(functools.partial(measured_radius, problem, origin))(
+            steps, measured, slop, metric.reach.max() * stretch
+        )
+        radius = jnp.where(wanted & (closer < radius), closer, radius)
 
-    def ball(row: Array, step: Array, radius: Array, stretch: Array) -> Ball:
-        center = full.params + step
-        # The centre's own rounding is bounded in the Euclidean norm only.
-        rounding = gamma(1, problem.dtype) * norm(center)
-        radius += rounding
-        moved = radius * metric.reach[row] * stretch + rounding * problem.reach[row]
-        return ball_around(problem, full, center, radius, problem.read(row, center, radius, moved))
+    ball = functools.partial(ball_after, problem, full)
+    return jax.vmap(ball)(rows, steps, radius, reach)
 
-    return jax.vmap(ball)(rows, *newton_steps(problem, full, metric, rows, estimates))
+
+def ball_after(
+    problem: FlatProblem,
+    full: Certificate,
+    row: Array,
+    step: Array,
+    radius: Array,
+    reach: Array,
+    missed: Array | float = 0,
+) -> Ball:
+    """For a W^k - W - step that is the sum of two vectors. One has a length of at most `radius`,
+    and moves the row's score differences by at most radius·reach. The other's is `missed`."""
+    center = full.params + step
+    missed += gamma(1, problem.dtype) * norm(center)
+    moved, radius = radius * reach + missed * problem.reach[row], radius + missed
+    return ball_around(problem, full, center, radius, problem.read(row, center, radius, moved))
+
+
+def in_wanted_lanes(lane: Callable[..., Any], inputs: tuple, wanted: Array, lanes: int) -> Any:
+    """`in_lanes` for the wanted rows. The results of the others mean nothing."""
+    order = jnp.argsort(~wanted)
+
+    def picked(index: Array) -> Any:
+        return lane(*jax.tree.map(lambda field: field[index], inputs))
+
+    results = in_lanes(picked, (order,), wanted.sum(), lanes)
+    return jax.tree.map(lambda field: field[jnp.argsort(order)], results)
 
 
 def newton_steps(
     problem: FlatProblem, full: Certificate, metric: Metric, rows: Array, estimates: bool = False
 ) -> NewtonSteps:
     """The steps that remove each of `rows`. `estimates` keeps them good where nothing is proved."""
+    return _steps_and_slop(problem, full, metric, rows, estimates)[0]
+
+
+def _steps_and_slop(
+    problem: FlatProblem, full: Certificate, metric: Metric, rows: Array, estimates: bool
+) -> tuple[NewtonSteps, Array]:
+    """The slop bounds the residual H_kΔ + ∇F_k(W) of a computed step."""
     classes, theta = problem.num_classes, metric.error
     part = problem.take(rows)
-    edges = own_curvature(problem, full, rows)
-    resistances = dense(part).quadratic_forms(metric.pair_blocks)
-    leverage = (edges * (resistances + 4 * theta * part.features.norms**2)).sum(0) + theta
-    own = jnp.moveaxis(_dense.laplacian(edges, classes), -1, 0)
-    # On vectors that sum to zero, row k's block of H⁻¹ acts as minus half of the resistances.
-    identity = jnp.eye(classes, dtype=problem.dtype)
-    block = -0.5 * resistances.T[:, triangle_index(classes, 1)] * (1 - identity)
+    own, block, leverage = own_terms(problem, full, metric, rows)
     alpha = part.coefficients(full.dual[rows])
     # Woodbury's identity, by a series that converges fast wherever the proof has a chance. What
     # is left of it shows in `mismatch` below.
@@ -178,7 +256,9 @@ def newton_steps(
         )
     pushes = (pull[:, :, None] * dense(part).x[:, None]).reshape(len(rows), -1)
     steps = -matmul(pushes, metric.inverse.T)
-    weighted_squares = (matmul(steps, metric.weighted) * steps).sum(1)
+    weighted_squares = jnp.full_like(leverage, jnp.inf)
+    if metric.weighted is not None:
+        weighted_squares = (matmul(steps, metric.weighted) * steps).sum(1)
 
     def bound(
         row: Array,
@@ -188,7 +268,7 @@ def newton_steps(
         own: Array,
         alpha: Array,
         pull: Array,
-    ) -> NewtonSteps:
+    ) -> tuple[NewtonSteps, Array]:
         tau, m = scale_of(problem), metric.reach.max()
         length, step = norm(step), step.reshape(classes, -1).T
         moved = matmul(dense(problem).x[row], step)
@@ -197,9 +277,11 @@ def newton_steps(
         slop += problem.features.norms[row] * mismatch
 
         stretch = 1 / jnp.sqrt(1 - leverage)
-        nu = jnp.sqrt(jnp.maximum(2 * slop * length - (alpha * moved).sum(), 0)) + slop
+        energy = jnp.maximum(2 * slop * length - (alpha * moved).sum(), 0)
+        nu = jnp.sqrt(energy) + slop
         kappa = tau * m * stretch * nu
-        size = jnp.sqrt(jnp.maximum(weighted_square, 0) + 2 * theta * m * length**2)
+        form = jnp.minimum(weighted_square, m * (energy - length**2))
+        size = jnp.sqrt(jnp.maximum(form, 0) + 2 * theta * m * length**2)
         error = nu * kappa / (2 * (1 - kappa))
         # Any bound on the step's error gives another, from the remainder of Taylor's formula.
         for _ in range(3):
@@ -208,6 +290,6 @@ def newton_steps(
             error = jnp.minimum(error, (1 / 3 + growth / 6) * tau * stretch * square)
         valid = (theta < 0.01) & (leverage < 0.99) & (kappa < 0.99) & is_double(problem.dtype)
         radius = jnp.where(valid, 1.001 * (error + slop), jnp.inf)
-        return NewtonSteps(step, radius, jnp.where(valid, stretch, 1))
+        return NewtonSteps(step, radius, jnp.where(valid, stretch, 1)), slop
 
     return jax.vmap(bound)(rows, steps, weighted_squares, leverage, own, alpha, pull)

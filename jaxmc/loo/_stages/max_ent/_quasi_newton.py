@@ -1,7 +1,7 @@
 """Fast refits for maxent: L-BFGS, preconditioned by the full Hessian less the removed row.
 
-This only proposes iterates. Each gradient comes from their certificate, so where a certificate is
-much dearer than a float32 pass, chord steps are tried first.
+This only proposes iterates, and each gradient comes from their certificate. Where it pays, that is
+first the certificate of the change, whose products are in float32, with one more step on top.
 """
 
 import functools
@@ -10,28 +10,21 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxmc._numerics.linalg import geometric_series
 from jaxmc._numerics.rounding import matmul
 from jaxmc.hessians import _dense
 from jaxmc.hessians._lbfgs import Descent
-from jaxmc.loo._ball import Ball, certified_ball, meets_need
-from jaxmc.loo._lanes import (
-    CHUNK,
-    count_lanes,
-    count_threads,
-    each_lane,
-    in_batches,
-    in_lanes,
-    on_cpu,
-)
+from jaxmc.loo._ball import Ball, certified_ball, guessed_ball
+from jaxmc.loo._lanes import count_lanes, count_threads, in_lanes
 from jaxmc.loo._questions import Questions
 from jaxmc.loo._stages._base import Pass, Run, Stage
-from jaxmc.loo._stages.max_ent._changes import Origin, certify_change
-from jaxmc.loo._stages.max_ent._chords import chord_steps
-from jaxmc.loo._stages.max_ent._newton_screen import Metric, make_metric, own_curvature
+from jaxmc.loo._stages.max_ent._changes import Change, Origin, certify_change
+from jaxmc.loo._stages.max_ent._last_step import Trial, last_step
+from jaxmc.loo._stages.max_ent._newton_screen import Metric, in_wanted_lanes, make_metric, own_terms
+from jaxmc.loo._stages.max_ent._remainder import has_long_passes, single_origin
+from jaxmc.loo._stages.max_ent._shared import last_word, seems_done
 from jaxmc.losses import MaxEnt
 from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.solvers._base import select
@@ -39,10 +32,8 @@ from jaxmc.solvers._base import select
 _MEMORY = 6
 # Rows that need more steps than this are better served by Newton's method.
 _MAX_STEPS = 100
-# The sizes of n·c at which chord steps pay: they are worth compiling, and lanes stay in the cache.
-_CHORD_SCORES = range(2**13, 2**16)
-_CHORD_LANES = 16
-_LEAST_CHORD_TOL = 1e-3
+# Enough refits to pay for reading H⁻¹, and few enough that they end at about the same step.
+_BATCH = 32
 
 
 class QuasiNewton(Stage):
@@ -52,57 +43,31 @@ class QuasiNewton(Stage):
         return run.is_plain(MaxEnt) and _dense.can_store(run.problem)
 
     def passes(self, run: Run) -> Iterator[Pass]:
-        problem, lanes, (_, score_tol, max_steps, *_) = (
-            run.problem,
-            _count_lanes(run.problem),
-            run.options,
+        problem, options = run.problem, run.options
+        lanes = (
+            1
+            if has_long_passes(problem)
+            else count_lanes(problem, run.full.dual.size + run.full.params.size)
         )
-        shared = problem, run.full, run.shared(make_metric), score_tol, max_steps
-        loose = _LEAST_CHORD_TOL <= score_tol < np.inf
-        if loose and run.full.dual.size in _CHORD_SCORES and on_cpu(problem):
-            kernel = functools.partial(_chord_chunk, *shared, run.shared(_origin))
-            yield Pass(kernel, run.ledger.pending(), CHUNK, count_threads(problem))
-        kernel = functools.partial(_refit_chunk, *shared, lanes)
-        yield Pass(kernel, run.ledger.pending(), max(CHUNK, lanes), count_threads(problem))
+        shared = problem, run.full, run.shared(make_metric), options.score_tol, options.max_steps
+        single = single_origin(run)
+        for origin in [None] if single is None else [single, None]:
+            kernel = functools.partial(_refit_chunk, *shared, origin, lanes)
+            # With time to spare the longest refits go first, so that the threads end together.
+            pending = run.ledger.pending()[:: 1 if run.ledger.hurried else -1]
+            yield Pass(kernel, pending, max(_BATCH, lanes), count_threads(problem))
 
 
-def _count_lanes(problem: FlatProblem) -> int:
-    """Lanes share the dispatch of operations and each reading of H⁻¹, but wait for the slowest.
-    On a CPU that is a loss once the pass over the rows is most of a step."""
-    (width, classes), num_rows = problem.params_shape, problem.num_rows
-    if on_cpu(problem) and num_rows * classes >= max(2**13, (width * classes) ** 2 // 32):
-        return 1
-    return count_lanes(problem, (num_rows + width * classes) * classes)
+class _Lane(NamedTuple):
+    """One refit. Its vectors are (c, d), and its point is the change from the full solution."""
+
+    descent: Descent
+    ball: Ball
+    done: Array
 
 
-@jax.jit
-def _origin(problem: FlatProblem, full: Certificate) -> Origin:
-    return Origin.of(problem, full, jnp.float32)
-
-
-@jax.jit
-def _chord_chunk(
-    problem: FlatProblem,
-    full: Certificate,
-    metric: Metric,
-    score_tol: Array,
-    max_steps: Array,
-    origin: Origin,
-    chunk: Questions,
-    num_real: Array,
-) -> Ball:
-    """One certificate for each row, at the end of some cheap steps."""
-
-    def propose(_: None, rows: Array) -> tuple[None, Array]:
-        own = _dense.laplacian(own_curvature(problem, full, rows), problem.num_classes)
-        own = jnp.moveaxis(own, -1, 0)
-        return None, chord_steps(problem, full, metric.inverse, rows, own, score_tol, max_steps)
-
-    def certify(row: Array, move: Array) -> Ball:
-        return certify_change(problem, origin, row, move).ball
-
-    moves = in_batches(propose, None, chunk.scored, num_real, _CHORD_LANES)
-    return in_lanes(certify, (chunk.scored, moves), num_real, 1)
+def _smaller(ball: Ball, other: Ball) -> Ball:
+    return select(ball.reading.score_error < other.reading.score_error, ball, other)
 
 
 @functools.partial(jax.jit, static_argnames="lanes")
@@ -112,68 +77,63 @@ def _refit_chunk(
     metric: Metric,
     score_tol: Array,
     max_steps: Array,
+    origin: Origin | None,
     lanes: int,
     chunk: Questions,
     num_real: Array,
 ) -> Ball:
-    def batch(_: None, rows: Array) -> tuple[None, Ball]:
-        return None, _refit_lanes(problem, full, metric, rows, score_tol, max_steps)
+    """The refits share each reading of H⁻¹, and are certified `lanes` at a time."""
+    rows, precision = chunk.scored, problem.dtype if origin is None else origin.gradient.dtype
+    own, block, leverage = own_terms(problem, full, metric, rows)
+    cores = geometric_series(matmul(own, block), own, 8).astype(precision)
+    x, alpha = _dense.dense(problem).x[rows], problem.take(rows).coefficients(full.dual[rows])
+    first = (full.residual.T + alpha[:, :, None] * x[:, None]).astype(precision)
+    x, inverse = x.astype(precision), metric.inverse.astype(precision)
 
-    return in_batches(batch, None, chunk.scored, num_real, lanes)
+    def propose(descent: Descent, x: Array, core: Array) -> Array:
+        def solve(vector: Array) -> Array:
+            return matmul(vector.ravel(), inverse).reshape(vector.shape)
 
-
-class _Lane(NamedTuple):
-    """One refit. Vectors are laid out as the Hessian is."""
-
-    descent: Descent
-    ball: Ball
-    done: Array
-
-
-def _refit_lanes(
-    problem: FlatProblem,
-    full: Certificate,
-    metric: Metric,
-    rows: Array,
-    score_tol: Array,
-    max_steps: Array,
-) -> Ball:
-    (width, classes), dtype = problem.params_shape, problem.dtype
-    part = problem.take(rows)
-    own = jnp.moveaxis(_dense.laplacian(own_curvature(problem, full, rows), classes), -1, 0)
-
-    def begin(row: Array, x: Array, alpha: Array, own: Array) -> tuple[_Lane, Array, Array]:
-        """The lane, and the factors of Woodbury's H_k⁻¹ = H⁻¹ + columns·core·columnsᵀ."""
-        columns = matmul(metric.inverse.reshape(-1, width), x).reshape(-1, classes)
-        block = matmul(x, columns.reshape(classes, width, classes))
-        core = geometric_series(matmul(own, block), own, 8)
-        unknown = certified_ball(problem, full, row, full)
-        reading = unknown.reading._replace(score_error=jnp.array(jnp.inf, dtype))
-        unknown = unknown._replace(reading=reading, final=jnp.array(False))
-        gradient = (full.residual.T + alpha[:, None] * x).ravel()
-        lane = _Lane(Descent.at(full.params.T.ravel(), gradient, _MEMORY), unknown, unknown.final)
-        return lane, columns, core
-
-    def step(lane: _Lane, row: Array, columns: Array, core: Array) -> _Lane:
         def precondition(vector: Array) -> Array:
-            correction = matmul(columns, matmul(core, matmul(vector, columns)))
-            return matmul(vector, metric.inverse) + correction
+            """H_k⁻¹, by Woodbury's identity."""
+            solved = solve(vector)
+            return solved + solve(matmul(core, matmul(solved, x))[:, None] * x)
 
-        move = lane.descent.move(precondition)
-        params = lane.descent.point + move
-        certificate = problem.without(row).certify(params.reshape(classes, width).T, full.dual)
+        return descent.move(precondition)
+
+    def certify(row: Array, change: Array) -> tuple[Change, Trial | None]:
+        if origin is not None:
+            return certify_change(problem, origin, row, change), Trial.of(origin, row, change)
+        certificate = problem.without(row).certify(full.params + change.T, full.dual)
         ball = certified_ball(problem, full, row, certificate)
-        met = meets_need(problem, row, ball.reading, score_tol)
+        return Change(certificate.residual.T, ball, ball.reading.score_error), None
 
-        keep = lane.done | ~(met | (ball.reading.score_error < lane.ball.reading.score_error))
-        descent = lane.descent.after(move, certificate.residual.T.ravel())
-        return _Lane(descent, select(keep, lane.ball, ball), lane.done | met | ball.final)
+    def advance(
+        lane: _Lane, row: Array, leverage: Array, move: Array, certified: Change, trial: Trial
+    ) -> _Lane:
+        gradient, ball, hoped_error = certified
+        if origin is not None:
+            stepped = last_step(problem, full, metric, origin, row, leverage, trial, certified)
+            ball = _smaller(stepped, ball)
+        met = seems_done(problem, row, ball, hoped_error, score_tol)
+        ball = select(met, ball, _smaller(ball, lane.ball))
+        descent = lane.descent.after(move, gradient)
+        return select(lane.done, lane, _Lane(descent, ball, met | certified.ball.final))
 
-    alpha = part.coefficients(full.dual[rows])
-    lanes, columns, core = each_lane(begin)(rows, _dense.dense(part).x, alpha, own)
-    _, lanes = jax.lax.while_loop(
-        lambda state: (state[0] < jnp.minimum(max_steps, _MAX_STEPS)) & ~state[1].done.all(),
-        lambda state: (state[0] + 1, each_lane(step)(state[1], rows, columns, core)),
-        (0, lanes),
-    )
-    return lanes.ball
+    def step(state: tuple[Array, _Lane]) -> tuple[Array, _Lane]:
+        count, refits = state
+        moves = jax.vmap(propose)(refits.descent, x, cores)
+        changes = refits.descent.point + moves
+        certified = in_wanted_lanes(certify, (rows, changes), ~refits.done, lanes)
+        return count + 1, jax.vmap(advance)(refits, rows, leverage, moves, *certified)
+
+    def unfinished(state: tuple[Array, _Lane]) -> Array:
+        return (state[0] < jnp.minimum(max_steps, _MAX_STEPS)) & ~state[1].done.all()
+
+    descents = jax.vmap(lambda g: Descent.at(jnp.zeros_like(g), g, _MEMORY))(first)
+    start = _Lane(descents, guessed_ball(jnp.zeros_like(alpha)), jnp.arange(len(rows)) >= num_real)
+    refits = jax.lax.while_loop(unfinished, step, (jnp.int32(0), start))[1]
+    if origin is None:
+        return refits.ball
+    finish = functools.partial(last_word, problem, full, origin, score_tol=score_tol)
+    return in_lanes(finish, (rows, refits.descent.point, refits.ball), num_real, 1)
