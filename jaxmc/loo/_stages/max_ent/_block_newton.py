@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc._numerics.rounding import is_double, matmul
+from jaxmc._numerics.rounding import is_double, matmul, norm
 from jaxmc.features._by_class import ByClass
 from jaxmc.features._dense import Dense
 from jaxmc.hessians._class_blocks import ClassBlocks
@@ -34,7 +34,6 @@ from jaxmc.problems import FlatProblem
 # With sparse rows, each further class costs more and helps less.
 _CLASSES, _SPARSE_CLASSES = 8, 4
 _LEAST_ROWS = 1024
-_LOCAL_STEPS = 2
 _LONGEST_REMEMBERED = 2**17
 # An estimate is a close call if its lead is below this share of what the removal changed.
 _CLOSE = 0.25
@@ -110,7 +109,7 @@ def _local_chunk(
     problem: FlatProblem, shared: Shared, lanes: int, proves: bool, chunk: Questions, count: Array
 ) -> Ball:
     def lane(row: Array) -> Ball:
-        change, certificate = solve_locally(problem, shared, row)
+        change, certificate = solve_locally(problem, shared, row, proves)
         if proves:
             return certificate.ball
         # This is several times nearer to the exact scores than the centre of its ball.
@@ -136,8 +135,14 @@ def _without_row(
     return solve, images
 
 
-def solve_locally(problem: FlatProblem, shared: Shared, row: Array) -> tuple[Array, Change]:
-    """The change of all parameters, and its certificate, which costs nothing if it is not used."""
+def solve_locally(
+    problem: FlatProblem, shared: Shared, row: Array, proves: bool = True
+) -> tuple[Array, Change]:
+    """The change of all parameters, and its certificate, which costs nothing if it is not used.
+
+    The ball is smallest if the other rows are ignored. An estimate, which `proves` nothing, is
+    better if they resist the change, and needs one step less.
+    """
     origin, num_rows, precision = shared.origin, problem.num_rows, shared.curvatures.dtype
     data, alpha = origin.data, origin.alpha(problem, row).astype(precision)
     pull = abs(alpha) + matmul(abs(alpha), shared.neighbours)
@@ -148,9 +153,11 @@ def solve_locally(problem: FlatProblem, shared: Shared, row: Array) -> tuple[Arr
     precondition, images = _without_row(data, blocks, x, curvatures[data.entries(row)])
 
     # The rows that the first class's step moves, weighted by their curvature along all steps.
-    moved = data.scores(images[data.classes(slice(1))]).ravel() ** 2
+    image = images[data.classes(slice(1))]
+    moved = data.scores(image).ravel() ** 2
     stakes = data.over_classes(curvatures, alpha[classes] ** 2) * (moved + moved.mean())
-    count = min(_CLASSES * num_rows // problem.num_classes, num_rows // 8)
+    share = 3 if proves and isinstance(data.rows, Dense) else 8
+    count = min(_CLASSES * num_rows // problem.num_classes, num_rows // share)
     count = min(max(count, _LEAST_ROWS), num_rows)
     rows = jax.lax.top_k(jnp.nan_to_num(stakes).at[row].set(jnp.inf), count)[1]
     part = data.of_rows(rows)
@@ -159,14 +166,17 @@ def solve_locally(problem: FlatProblem, shared: Shared, row: Array) -> tuple[Arr
     scale = scale_of(problem).astype(precision)
     first = origin.gradient[some] + data.each_class(alpha[classes]) * data.each_entry(x)
 
+    others = jnp.nan_to_num(data.over_entries(curvatures, moved.at[rows].set(0)) / norm(image) ** 2)
+    stiffness, steps = (1, 2) if proves else (1 + data.each_class(others), 1)
+
     def step(_: Array, descent: Descent) -> Descent:
         move = descent.move(precondition)
         change = descent.point + move
         shifts = tilt(data, shares, scale * part.scores(change, gathered=True))[0]
-        return descent.after(move, first + change + part.combine(costs * shifts))
+        return descent.after(move, first + stiffness * change + part.combine(costs * shifts))
 
-    start = Descent.at(jnp.zeros_like(first), first, count_pairs(first, _LOCAL_STEPS))
-    descent = jax.lax.fori_loop(0, _LOCAL_STEPS, step, start)
+    start = Descent.at(jnp.zeros_like(first), first, count_pairs(first, steps))
+    descent = jax.lax.fori_loop(0, steps, step, start)
     change = descent.point + descent.move(precondition)
     whole = jnp.zeros_like(origin.gradient).at[some].set(change)
     return whole, certify_change(problem, origin, row, change, classes, rows)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmc._numerics.devices import accelerated
 from jaxmc._numerics.rounding import norm
 from jaxmc._numerics.serial import when
 from jaxmc.hessians._lbfgs import Descent
@@ -32,8 +33,8 @@ from jaxmc.solvers._base import select
 _MAX_STEPS = 60
 _PAIRS = 6
 _LANES = 8
-# With this many classes, one lane's pass is as efficient as that of many.
-_WIDE_PRODUCT = 32
+# With this many classes, one lane's pass costs less than waiting for the other lanes.
+_WIDE_PRODUCT = 16
 
 
 class BlockRefit(Stage):
@@ -96,8 +97,8 @@ def _refit_lanes(
     those that are done take none."""
     origin = shared.origin
 
-    def each(function: Callable[..., Any], *inputs: Any) -> Any:
-        if in_turn:
+    def each(function: Callable[..., Any], *inputs: Any, in_turn: bool = not accelerated()) -> Any:
+        if in_turn and len(rows) > 1:
             return jax.lax.map(lambda one: function(*one), inputs)
         return each_lane(function)(*inputs)
 
@@ -130,7 +131,7 @@ def _refit_lanes(
         steps, before, descents, last = state
         moves = each_lane(lambda descent: descent.move(shared.precondition))(descents)
         changes = jnp.where(before.done[:, None, None], last, descents.point + moves)
-        lanes, gradients = each(certify, rows, changes, before, descents.gradient)
+        lanes, gradients = each(certify, rows, changes, before, descents.gradient, in_turn=in_turn)
         fresh = (steps == 0) & helped & jnp.isfinite(gradients).all((1, 2))
         return (
             steps + 1,
