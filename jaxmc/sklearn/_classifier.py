@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -14,11 +14,14 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxmc import _inputs, _names, kernels, solvers
+from jaxmc import _inputs, _names, conformal, kernels, metrics, solvers
+from jaxmc._new_rows._influence import Influence, influence
 from jaxmc.data.scaling import Preprocessing, fit_scaling
 from jaxmc.features._gram import Gram
 from jaxmc.loo import LeaveOneOut
 from jaxmc.loo._driver import NEEDS, leave_out_quietly, undecided
+from jaxmc.loo._folds import as_numbered
+from jaxmc.loo._groups import checked_groups, warn_of_lone_classes
 from jaxmc.loo._refit import require_convexity, require_uniqueness
 from jaxmc.losses import MaxEnt
 from jaxmc.models import Model, Support, is_cost_sensitive
@@ -28,11 +31,13 @@ from jaxmc.selection._path import shortfall
 from jaxmc.selection._training import is_precomputed
 from jaxmc.selection._weights import by_index, checked_weights, with_class_weight
 from jaxmc.sklearn import _padding, _parameters
+from jaxmc.sklearn._kept import Kept
 from jaxmc.solvers._solve import solve
 
 # The offset of a class without weight. An intercept without a penalty would go to −∞, which
 # scikit-learn's metrics refuse in scores.
 _NEVER = -1e30
+_METHODS = ("predict", "decision_function", "predict_proba")
 
 
 class Classifier(ClassifierMixin, BaseEstimator):
@@ -61,6 +66,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         max_iter: the cap on the solver's steps; by default its own.
         loo: "estimates", "predictions" or "scores" makes `fit` compute `loo_` with that need.
         warm_start: whether `fit` starts from the last solution, if that has the same shape.
+        keep_data: whether `fit` keeps a copy of its data, for `evaluate`, `influence` and
+            `predict_sets`. A pickle then holds it too.
 
     Attributes:
         classes_: the sorted labels.
@@ -71,8 +78,12 @@ class Classifier(ClassifierMixin, BaseEstimator):
     """
 
     # For pickles that lack them.
-    warm_start = False
+    warm_start = keep_data = False
+    _kept: Kept | None = None
     regularizer: Regularizer | None = None
+
+    # Routed groups are for a splitter, unless `set_fit_request` asks for them.
+    __metadata_request__fit: ClassVar = {"groups": False}
 
     def __init__(
         self,
@@ -93,6 +104,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         max_iter: int | None = None,
         loo: str | None = None,
         warm_start: bool = False,
+        keep_data: bool = False,
     ) -> None:
         self.loss = loss
         self.C = C
@@ -110,15 +122,20 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self.max_iter = max_iter
         self.loo = loo
         self.warm_start = warm_start
+        self.keep_data = keep_data
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """Fits to an array, a data frame or a sparse matrix. A weight counts as copies of a row.
+
+        With `groups`, a number or text for each row, `loo_` leaves out each row's whole group.
 
         Warns:
             ConvergenceWarning: if the fit, or a row of `loo_`, did not meet its tolerance.
         """
         self._check_parameters()
-        _names.warn_of_row_order(X=X, y=y, sample_weight=sample_weight)
+        if groups is not None and self.loo is None:
+            raise ValueError('groups says what loo_ leaves out together, so it needs loo="scores"')
+        _names.warn_of_row_order(X=X, y=y, sample_weight=sample_weight, groups=groups)
         names = _names.column_names(X)
         X, y = self._validated(X, y)
         _inputs.require(y == y, "y", "a label", y)
@@ -136,7 +153,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
         # The switch is for this thread and this block alone.
         with jax.enable_x64(True):
             options = self._options(classes, labels, present) | {"weights": weighted}
-            problem, init = self._problem(X, labels, weights, options), None
+            data = self._data(X, labels, weights, options)
+            problem, init = self._problem(data), None
+            groups = None if groups is None else _padded_groups(problem, groups, classes, labels)
             if self.warm_start and (earlier := getattr(self, "solution_", None)):
                 init = _padding.padded_start(earlier, problem, len(labels), width)
             solution = solve(problem, self.solver, tol=self.tol, max_steps=self.max_iter, init=init)
@@ -144,10 +163,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
             if cause := shortfall(solution):
                 gap = float(solution.gap / solution.primal_value)
                 _warn(f"The fit stopped at a relative gap of {gap:.2g}. {cause}")
-            self.loo_ = self._leave_one_out(problem, solution, len(labels), width)
+            self.loo_ = self._leave_one_out(problem, solution, groups, len(labels), width)
             self.solution_ = _padding.unpadded(solution, len(labels), width)
             self.classes_, self.n_iter_ = classes, int(solution.steps)
             self.model_ = self._model(problem, X, names, present)
+        self._kept = data.copy() if self.keep_data else None
         return self
 
     def _validated(self, X: Any, *y: Any, reset: bool = True) -> Any:
@@ -166,7 +186,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def _check_parameters(self) -> None:
         """Those that jaxmc would not check, or would call by another name."""
-        for name in ("fit_intercept", "warm_start"):
+        for name in ("fit_intercept", "warm_start", "keep_data"):
             if not isinstance(value := getattr(self, name), bool | np.bool_):
                 raise ValueError(f"{name} must be True or False, but got {value!r}")
         if isinstance(self.C, numbers.Real) and np.inf == self.C:
@@ -195,29 +215,35 @@ class Classifier(ClassifierMixin, BaseEstimator):
             "class_cost": _names.by_class(self.class_cost, "class_cost", classes.tolist()),
         }
 
-    def _problem(
-        self, X: Any, labels: np.ndarray, weights: np.ndarray, options: Any
-    ) -> FlatProblem:
+    def _data(self, X: Any, labels: np.ndarray, weights: np.ndarray, options: Any) -> Kept:
         kernel = _parameters.make_kernel(self.kernel, self.gamma, self.degree, self.coef0)
         if is_precomputed(kernel) and X.shape[0] != X.shape[1]:
             raise ValueError(f"a precomputed kernel needs a square X, but it has shape {X.shape}")
         steps = Preprocessing("none", bool(self.fit_intercept), kernel)
         X = steps.scaling_for(X)(X) if steps.changes_rows else X
-        kernel = steps.kernel_for(X, weights)
+        return Kept(X, labels, weights, options | {"kernel": steps.kernel_for(X, weights)})
+
+    def _problem(self, data: Kept) -> FlatProblem:
         # An optax optimiser may move a kernel's coefficients on padded rows, which are dropped.
-        exact = kernel is not None and isinstance(self.solver, solvers.Primal)
+        exact = data.options["kernel"] is not None and isinstance(self.solver, solvers.Primal)
         make = make_problem if exact else _padding.padded_problem
-        problem = make(X, labels, kernel=kernel, **options)
+        problem = make(data.x, data.labels, **data.options)
         if self.loo is not None:
             require_uniqueness(problem)
         return problem
 
     def _leave_one_out(
-        self, problem: FlatProblem, solution: solvers.Solution, num_rows: int, width: int
+        self,
+        problem: FlatProblem,
+        solution: solvers.Solution,
+        groups: Any,
+        num_rows: int,
+        width: int,
     ) -> LeaveOneOut | None:
         if self.loo is None:
             return None
         options: dict[str, Any] = {
+            "groups": groups,
             "need": self.loo,
             "solver": self.solver,
             "max_steps": self.max_iter,
@@ -273,12 +299,15 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def _with_offset(self, scores: np.ndarray) -> np.ndarray:
         return scores if self.model_.offset is None else scores + self.model_.offset
 
-    def _scores(self, X: Any) -> np.ndarray:
+    def _rows(self, X: Any) -> Any:
         check_is_fitted(self, "model_")
         if not hasattr(self, "feature_names_in_"):
             # scikit-learn compares only names that are text.
             X = _names.by_name(X, self.model_.feature_names)
-        X = self._validated(X, reset=False)
+        return self._validated(X, reset=False)
+
+    def _scores(self, X: Any) -> np.ndarray:
+        X = self._rows(X)
         params, support = np.asarray(self.model_.params), self.model_.support
         if support is None:
             return self._with_offset(X @ params[: X.shape[1]] + params[X.shape[1] :].sum(0))
@@ -287,7 +316,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def decision_function(self, X: Any) -> np.ndarray:
         """The (rows, classes) scores, or for two classes the second's lead over the first."""
-        scores = self._scores(X)
+        return self._decisions(self._scores(X))
+
+    def _decisions(self, scores: np.ndarray) -> np.ndarray:
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
     def predict(self, X: Any) -> np.ndarray:
@@ -318,12 +349,91 @@ class Classifier(ClassifierMixin, BaseEstimator):
         with np.errstate(divide="ignore"):
             return np.log(self.predict_proba(X))
 
+    def loo_predict(self, method: str = "predict") -> np.ndarray:
+        """What a method gives for each training row, from the fit without that row or its group.
+
+        It is `cross_val_predict` read from `loo_`.
+
+        Args:
+            method: "predict", "decision_function" or "predict_proba".
+        """
+        loo = self._require_loo()
+        if method not in _METHODS:
+            raise ValueError(f"method must be one of {_METHODS}, but got {method!r}")
+        scores = self._with_offset(np.array(loo.scores))
+        if method == "predict":
+            return self.classes_[scores.argmax(1)]
+        if method == "decision_function":
+            return self._decisions(scores)
+        with jax.enable_x64(True):
+            return dataclasses.replace(loo, scores=scores).probabilities
+
+    def evaluate(self, **options: Any) -> metrics.Evaluation:
+        """`jaxmc.metrics.evaluate` of `loo_`, with its options. Class weights do not count."""
+        loo, kept = self._require_loo(), self._require_data()
+        options = {"weights": kept.sample_weight} | options
+        with jax.enable_x64(True):
+            return metrics.evaluate(kept.problem(self.classes_), loo, **options)
+
+    def influence(
+        self, X: Any, y: Any, *, tol: float | None = None, max_seconds: float | None = None
+    ) -> Influence:
+        """`jaxmc.influence` of each training row on the loss of each of these rows."""
+        _names.warn_of_row_order(X=X, y=y)
+        with jax.enable_x64(True):
+            problem, X, mask = self._new_rows(X)
+            options: dict[str, Any] = {"tol": tol, "mask": mask, "max_seconds": max_seconds}
+            return influence(problem, self.solution_, X, y, **options)
+
+    def predict_sets(
+        self, X: Any, *, alpha: float = 0.1, max_seconds: float | None = None
+    ) -> conformal.PredictionSets:
+        """`jaxmc.conformal.jackknife_plus`. The columns of `sets` follow `classes_`."""
+        with jax.enable_x64(True):
+            problem, X, mask = self._new_rows(X)
+            options: dict[str, Any] = {"alpha": alpha, "mask": mask, "max_seconds": max_seconds}
+            result = conformal.jackknife_plus(problem, self.solution_, X, **options)
+        return dataclasses.replace(result, sets=result.sets & self._present())
+
+    def _present(self) -> np.ndarray:
+        """Whether each class has weight."""
+        return self._with_offset(np.zeros(len(self.classes_))) == 0
+
+    def _new_rows(self, X: Any) -> tuple[FlatProblem, Any, np.ndarray | None]:
+        """The problem that was solved, and these rows with their mask as it would hold them."""
+        kept, X, scaling = self._require_data(), self._rows(X), self.model_.scaling
+        mask = None if kept.options["mask"] is None else np.tile(self._present(), (X.shape[0], 1))
+        return kept.problem(self.classes_), X if scaling is None else scaling(X), mask
+
+    def _require_data(self) -> Kept:
+        check_is_fitted(self, "model_")
+        if self._kept is None:
+            raise ValueError("this needs the training data: fit with keep_data=True")
+        return self._kept
+
+    def _require_loo(self) -> LeaveOneOut:
+        check_is_fitted(self, "model_")
+        if self.loo_ is None:
+            raise ValueError('this needs held-out scores: fit with loo="scores"')
+        return self.loo_
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         named = isinstance(self.kernel, str) and self.kernel == kernels.Precomputed.name
         tags.input_tags.pairwise = named or is_precomputed(self.kernel)
         tags.input_tags.sparse = True
         return tags
+
+
+def _padded_groups(
+    problem: FlatProblem, groups: Any, classes: np.ndarray, labels: np.ndarray
+) -> np.ndarray:
+    """Checked group numbers. The padding has no weight, so any group may have it."""
+    numbers = as_numbered(groups, "groups", len(labels))
+    numbers = checked_groups(problem, np.pad(numbers, (0, problem.num_rows - len(labels))))
+    named = dataclasses.replace(problem, class_labels=tuple(classes.tolist()))
+    warn_of_lone_classes(named, numbers, np.arange(len(labels)))
+    return numbers
 
 
 def _warn(message: str) -> None:
