@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmc.loo import LeaveOneOut
 from jaxmc.loo._driver import leave_out_quietly, require_need, undecided
-from jaxmc.loo._groups import warn_of_lone_classes
+from jaxmc.loo._groups import checked_groups, warn_of_lone_classes
 from jaxmc.problems import FlatProblem
 from jaxmc.selection._result import SelectionWarning
 from jaxmc.selection._splits import Sample
@@ -52,8 +52,8 @@ def audit(
         need: that of the computed `loo`. "estimates" ranks the rows with no refit, and proves
             fewer of them `disputed`.
         groups: a number or text for each row, which is then judged by the fit without its group.
-        folds: in any form that `select` takes, if each row is held out once and from a fit of all
-            other folds. A row is then judged by the fit without its fold.
+        folds: in any form that `select` takes, if no row is held out twice and each fit is of all
+            other rows. A row is then judged by the fit without its fold.
         seed: shuffles the rows before they are dealt into folds.
 
     Warns:
@@ -63,10 +63,10 @@ def audit(
         raise ValueError(f"audit needs a Problem of rows or lists, not a {type(problem).__name__}")
     require_need(need)
     if loo is None:
-        sets = _sets(problem, groups, folds, seed)
-        loo = leave_out_quietly(problem, need=need, groups=sets)
+        rows, groups = _left_out(problem, groups, folds, seed)
+        loo = leave_out_quietly(problem, rows=rows, groups=groups, need=need)
         if loo.groups is not None:
-            warn_of_lone_classes(problem, loo.groups, loo.rows)
+            warn_of_lone_classes(problem, checked_groups(problem, groups), loo.rows)
     elif groups is not None or folds is not None:
         raise ValueError("give groups or folds without loo, which has held its rows out already")
     if not isinstance(loo, LeaveOneOut):
@@ -95,16 +95,11 @@ def audit(
     )
 
 
-def _sets(problem: FlatProblem, groups: Any, folds: Any, seed: int) -> Any:
-    """The `groups` of `leave_one_out`."""
+def _left_out(problem: FlatProblem, groups: Any, folds: Any, seed: int) -> tuple[Any, Any]:
+    """The `rows` and `groups` of `leave_one_out`."""
     if folds is None:
-        return groups
+        return None, groups
     labels = np.asarray(problem.labels)
     y = np.array(problem.class_labels)[labels] if problem.class_labels else labels
     splits = Sample.of(None, y, groups, labels, np.asarray(problem.weights)).split(folds, seed)
-    if not splits.is_partition(len(labels)):
-        raise ValueError(
-            "audit needs folds that hold each row out exactly once, from a fit of all other rows, "
-            "as KFold and GroupKFold do"
-        )
-    return splits.folds
+    return splits.as_groups(len(labels))

@@ -101,7 +101,7 @@ def select(
             rows. Without it they are faster, and the errors' intervals are wider.
         need: that of leave-one-out; by default "predictions", or "scores" for the log loss.
             "estimates" makes no refit, so it is far faster on many features and classes, and the
-            intervals are wider.
+            intervals are wider. With `folds`, any need leaves them out as groups.
         progress: called with the work done and the total, as it is done.
         checkpoints: a mapping, such as `shelve.open(path)`, that is given the work as it is done.
             Work of the same selection that is there already is not done again.
@@ -209,11 +209,8 @@ class Search:
                 raise ValueError(f"give {name} or validation, not both")
         if need is not None:
             require_need(need)
-        if need not in (None, "predictions") and (folds is not None or validation is not None):
-            raise ValueError(
-                "need is for leave-one-out: give it without folds or validation. To leave out "
-                "k folds in that way, give groups=jaxmc.loo.folds(y, k)"
-            )
+            if validation is not None:
+                raise ValueError("need is for leave-one-out: give it without validation")
         if metric not in _METRICS:
             raise ValueError(f"metric must be one of {_METRICS}, but got {metric!r}")
         if tol is not None:
@@ -241,6 +238,15 @@ class Search:
         _loop.resolve(problem, solver, max_steps)
         shown = x if hasattr(x, "iloc") else training.rows.matrix if self.has_classes else None
         self.sample = Sample.of(shown, y, groups, np.asarray(problem.labels), training.weights)
+        self._leaves_folds_out = folds is not None and need is not None
+        if self._leaves_folds_out:
+            require_uniqueness(problem)
+            if training.adaptive or not refine:
+                raise ValueError(
+                    "with need, all folds are left out of one problem. So they cannot each have "
+                    'their own "standard" or "max_abs" scaling, gamma "scale" or "balanced" class '
+                    "weights, and refine=False does not apply: leave need out"
+                )
         if folds is None and validation is None:
             require_uniqueness(problem)
             if groups is not None:
@@ -274,6 +280,8 @@ class Search:
         if (problem := promoted(given)) is not given:
             path = [SinglePoint(*point) for point in path]
             prepared = prepared._replace(problem=problem)
+        if isinstance(holding, Splits) and self._leaves_folds_out:
+            holding = holding.as_groups(len(weights))
         common = path, self.settings, progress, checkpoints.within(holding)
         with one_blas_thread():
             if holding is None:

@@ -20,7 +20,7 @@ class Splits(NamedTuple):
     """Fits, each with the rows that it is judged on."""
 
     rows: np.ndarray
-    """(m,) those rows. One may come in several folds, or in none."""
+    """(m,) those rows, ascending. One may come in several folds, or in none."""
     folds: np.ndarray
     """(m,) the fit that judges each, from 0."""
     trained: Sequence[np.ndarray | None]
@@ -46,10 +46,16 @@ class Splits(NamedTuple):
         trained = [None if each is None else rows[each] for each in self.trained]
         return type(self)(rows[self.rows], self.folds, trained)
 
-    def is_partition(self, num_rows: int) -> bool:
-        """Whether each row is held out once, from a fit of all other folds."""
-        complements = all(each is None for each in self.trained)
-        return complements and np.array_equal(self.rows, np.arange(num_rows))
+    def as_groups(self, num_rows: int) -> LeftOut:
+        """The same fits, for `leave_one_out`. The rows that none holds out form a last group."""
+        if any(each is not None for each in self.trained) or not np.diff(self.rows).all():
+            raise ValueError(
+                "to be left out of one problem, by audit or with need, folds must hold no row out "
+                "twice, and each must train on all other rows, as those of KFold and GroupKFold do"
+            )
+        groups = np.full(num_rows, len(self.trained))
+        groups[self.rows] = self.folds
+        return LeftOut(self.rows, groups)
 
 
 class Sample(NamedTuple):

@@ -110,6 +110,11 @@ class Training:
         self.preprocessing = Preprocessing(scaling, bool(intercept), kernel)
 
     @property
+    def adaptive(self) -> bool:
+        """Whether a row's features or its weight depend on which other rows are trained on."""
+        return self.preprocessing.adaptive or isinstance(self._class_weight, str)
+
+    @property
     def inputs(self) -> tuple[Any, ...]:
         """All that the problems depend on, beside their weights."""
         return self.rows, self._y, self._class_weight, self.preprocessing, self.options

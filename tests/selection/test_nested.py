@@ -75,6 +75,7 @@ def test_it_agrees_with_scikit_learn():
         (3, {"groups": GROUPS}),
         (sk.GroupKFold(2), {"groups": GROUPS, "folds": 2}),
         (sk.ShuffleSplit(2, test_size=8, random_state=0), {"folds": 3, "seed": 5}),
+        (3, {"folds": ROWS % 4, "need": "predictions", "scaling": "unit_norm"}),
         (sk.TimeSeriesSplit(2, test_size=4), {"folds": ROWS % 2}),
     ],
 )

@@ -93,6 +93,13 @@ def test_any_splitter_is_followed(splitter):
     assert np.array_equal(selection.rows, rows)
 
 
+def test_with_a_need_folds_are_left_out_as_groups():
+    splitter = sk.PredefinedSplit(ROWS % 3 - 1)
+    selection = choose(folds=splitter, need="predictions")
+    assert np.array_equal(assert_exact(selection, list(splitter.split())), selection.loo.rows)
+    assert (selection.method, len(selection.fits)) == ("k_fold", len(GRID))
+
+
 def test_pairs_may_be_masks_repeat_rows_and_share_lanes(monkeypatch):
     monkeypatch.setattr(_folds, "_count_lanes", lambda problem, folds: 2)
     resampled = np.random.default_rng(0).choice(20, 30)
@@ -113,6 +120,7 @@ def test_pairs_may_be_masks_repeat_rows_and_share_lanes(monkeypatch):
         ({"need": "predictions"}, np.inf),
         ({"need": "estimates"}, np.inf),
         ({"need": "estimates", "groups": GROUPS}, np.inf),
+        ({"need": "estimates", "folds": GROUPS}, np.inf),
     ],
 )
 def test_the_log_loss_lies_between_its_ends(options, width):
@@ -145,7 +153,7 @@ def test_the_audit_holds_out_groups_and_folds(options):
 def test_the_audit_refuses_what_it_cannot_follow():
     problem = CASE.problem()
     for splitter in (sk.ShuffleSplit(), sk.RepeatedKFold(), sk.TimeSeriesSplit()):
-        with pytest.raises(ValueError, match="each row out exactly once"):
+        with pytest.raises(ValueError, match="hold no row out twice"):
             audit(problem, folds=splitter)
     with pytest.raises(ValueError, match="without loo"):
         audit(problem, jaxmc.leave_one_out(problem), groups=GROUPS)
@@ -176,9 +184,11 @@ def test_a_class_in_one_group_warns():
         ({"folds": [(ROWS[:9], ROWS[9:], ROWS)]}, r"a \(train, test\) pair"),
         ({"folds": [(CASE.weights == 0, CASE.weights > 0)]}, "no training row with weight"),
         ({"folds": [(CASE.weights > 0, CASE.weights == 0)]}, "no row that has weight"),
-        ({"folds": 3, "need": "estimates"}, "groups=jaxmc.loo.folds"),
-        ({"metric": "log_loss", "loss": jaxmc.MaxHinge()}, "max_hinge do not determine prob"),
-        ({"metric": "log_loss", "cost": 2 * CASE.cost}, "unit costs or margin 0"),
+        ({"folds": 3, "need": "estimates", "scaling": "standard"}, "leave need out"),
+        ({"folds": 3, "need": "scores", "class_weight": "balanced"}, "leave need out"),
+        ({"folds": sk.TimeSeriesSplit(), "need": "scores"}, "train on all other rows"),
+        ({"metric": "log_loss", "loss": jaxmc.MaxHinge()}, "needs probabilities.*max_hinge"),
+        ({"metric": "log_loss", "cost": 2 * CASE.cost}, "needs probabilities.*costs"),
         ({"checkpoints": "progress.db"}, "mutable mapping"),
     ],
 )
