@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxmc.features._dense import Dense
 from jaxmc.hessians import _dense
 from jaxmc.loo import Journal, LeaveOneOut
 from jaxmc.loo._driver import leave_out_quietly, polish, undecided
@@ -22,6 +23,8 @@ from jaxmc.solvers._record import record
 
 # The entries of the Hessians, or of the scores, of the points that are worked on at once.
 _SHARED_ENTRIES = 2**22
+# The most entries of one point's estimates at which a second is worked on beside it.
+_ESTIMATE_ENTRIES = 2**27
 
 
 def leave_each_out(
@@ -34,7 +37,7 @@ def leave_each_out(
     checkpoints: Checkpoints,
 ) -> Iterator[Trial]:
     """The trial of each point."""
-    num_rows, threads = len(left.rows), _count_points(problem, settings)
+    num_rows, threads = len(left.rows), _count_points(problem, settings, left.groups is not None)
     counted = weights[left.rows] > 0
     mask = True if problem.mask is None else np.asarray(problem.mask)[left.rows]
 
@@ -89,12 +92,18 @@ def _full_fits(
         yield solution, journal
 
 
-def _count_points(problem: FlatProblem, settings: Settings) -> int:
+def _count_points(problem: FlatProblem, settings: Settings, grouped: bool) -> int:
     """The points to work on at once. Small dense maxent spends most of its time on its Hessian,
-    where it keeps one core busy. Other refits spread over the cores by themselves."""
+    where it keeps one core busy, and so do the estimates of large maxent on the Hessian's blocks.
+    Other refits spread over the cores by themselves."""
     fast = type(problem.loss) is MaxEnt and problem.euclidean and settings.solver is None
-    if not (fast and _dense.can_store(problem) and on_cpu(problem)):
+    if not (fast and on_cpu(problem)):
         return 1
     width, classes = problem.params_shape
-    entries = (width * classes) ** 2 + problem.num_rows * classes
-    return max(min(count_threads(problem), _SHARED_ENTRIES // entries), 1)
+    if _dense.can_store(problem):
+        entries = (width * classes) ** 2 + problem.num_rows * classes
+        return max(min(count_threads(problem), _SHARED_ENTRIES // entries), 1)
+    blocks = classes * (width**2 if isinstance(problem.features, Dense) else width)
+    has_room = 2 * blocks + 20 * problem.num_rows * classes < _ESTIMATE_ENTRIES
+    overlaps = settings.need == "estimates" and not grouped and has_room
+    return min(count_threads(problem), 2) if overlaps else 1

@@ -79,6 +79,7 @@ def test_a_class_without_weight_has_no_held_out_probability():
     assert set(model.loo_predict()) == {"ash", "oak"}
 
 
+@pytest.mark.filterwarnings("ignore:each of these classes")
 def test_routed_groups_reach_the_estimator_only_on_request():
     options = {"cv": GroupKFold(2), "params": {"groups": GROUPS}, "return_estimator": True}
     with config_context(enable_metadata_routing=True):
