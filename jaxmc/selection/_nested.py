@@ -1,9 +1,10 @@
 """The held-out error of selection itself."""
 
 import inspect
+import itertools
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.special import expit
@@ -17,6 +18,7 @@ from jaxmc.selection._result import NestedSelection, is_certified, warn
 from jaxmc.selection._select import Search, beyond_edge, select
 from jaxmc.selection._splits import LeftOut, Splits
 from jaxmc.selection._verdict import HeldOut, Trial, measure
+from jaxmc.selection._weights import balanced
 
 # The units of progress in an outer fold.
 _STEPS = 100
@@ -50,7 +52,7 @@ def nested(
     inner = search.sample.within(splits, options.get("folds"), seed)
     weights, count = search.training.weights, len(inner)
 
-    trials, choices = [], []
+    folds = []
     for fold, holding in enumerate(inner):
 
         def progress(done: int, total: int, fold: int = fold) -> None:
@@ -58,11 +60,38 @@ def nested(
 
         kept, held = splits.weights(fold, weights), splits.held(fold)
         saved = search.checkpoints.within(kept, holding, held)
-        trial, choice = _outer_fold(search, kept, holding, held, progress, saved)
-        trials.append(trial._replace(fits=[{"outer_fold": fold} | line for line in trial.fits]))
-        choices.append(choice)
+        if (outcome := _Fold.load(saved)) is None:
+            outcome = _outer_fold(search, kept, holding, held, progress, saved)
+            outcome.save(saved)
+        folds.append(outcome)
         search.progress((fold + 1) * _STEPS, count * _STEPS)
-    return _result(search, splits, trials, choices)
+    for causes in ([each.trials[0].shortfall for each in folds], [each.edge for each in folds]):
+        if some := [fold for fold, cause in enumerate(causes) if cause]:
+            warn(f"in {len(some)} of {count} outer folds, as in fold {some[0]}, {causes[some[0]]}")
+    return _result(search, splits, folds)
+
+
+class _Fold(NamedTuple):
+    """One outer fold."""
+
+    table: dict[str, np.ndarray]
+    best: int
+    edge: str | None
+    trials: list[Trial]
+    """On the fold's rows: the chosen point, and then any that exact fits might have chosen."""
+
+    def save(self, checkpoints: Checkpoints) -> None:
+        for index, trial in enumerate(self.trials):
+            checkpoints.within(index).save_trial(trial)
+        checkpoints.save(self.table | {"notes": json.dumps([*self[1:3], len(self.trials)])})
+
+    @classmethod
+    def load(cls, checkpoints: Checkpoints) -> Self | None:
+        if not (table := dict(checkpoints.load() or {})):
+            return None
+        best, edge, count = json.loads(table.pop("notes").item())
+        trials: list[Any] = [checkpoints.within(index).load_trial() for index in range(count)]
+        return cls(table, best, edge, trials) if all(trials) else None
 
 
 def _outer_fold(
@@ -72,65 +101,82 @@ def _outer_fold(
     held: np.ndarray,
     progress: Callable[[int, int], Any],
     checkpoints: Checkpoints,
-) -> tuple[Trial, dict[str, Any]]:
-    """The verdict on the `held` rows, and how its point was chosen.
-
-    They stay in the problem with no weight, so all outer folds have one shape and one compilation.
-    """
-    earlier, notes = checkpoints.load_trial(), checkpoints.within("choice").load()
-    if earlier is not None and notes is not None:
-        return earlier, json.loads(notes["choice"].item())
-    choice = search.choose(weights, holding, progress, checkpoints)
-    problem, point = choice.prepared.problem, choice.path[choice.best]
-    precise = why_no_probabilities(problem) is None
-    settings = search.settings._replace(scores=True, precise=precise)
-    common = [point], examiner(problem), (held,), search.training.weights, settings
-    (trial,) = follow(problem, *common, Checkpoints(None), choice.trial.solution)
-    fits = choice.fits + [point._asdict() | line for line in trial.fits]
-    trial = Trial(trial.verdict, trial.shortfall or choice.shortfall, fits)
-    table = {name: column.tolist() for name, column in choice.table.items()}
-    summary = {"table": table, "best": choice.best, "edge": beyond_edge(choice.path, point)}
-    checkpoints.within("choice").save({"choice": json.dumps(summary)})
-    checkpoints.save_trial(trial)
-    return trial, summary
+) -> _Fold:
+    """The `held` rows stay in the problem with no weight, so all folds share their compilations."""
+    choice = search.choose(weights, holding, progress, checkpoints, keep_starts=True)
+    problem, best = choice.prepared.problem, choice.best
+    settings = search.settings._replace(scores=True, precise=not why_no_probabilities(problem))
+    judging = examiner(problem), (held,), search.training.weights
+    trials, start, fits = [], None, choice.fits
+    for index in [best, *_contenders(choice.table, search.metric, best)]:
+        point, start = choice.path[index], choice.starts[index] or start
+        (trial,) = follow(problem, [point], *judging, settings, Checkpoints(None), start)
+        start, fits = trial.solution, fits + [point._asdict() | line for line in trial.fits]
+        trials.append(Trial(trial.verdict, trial.shortfall, []))
+        if settings.need == "estimates":  # Most points contend, and the ends are wide anyway.
+            settings = settings._replace(refine=False)
+    trials[0] = Trial(trials[0].verdict, trials[0].shortfall or choice.shortfall, fits)
+    return _Fold(choice.table, best, beyond_edge(choice.path, choice.path[best]), trials)
 
 
-def _result(
-    search: Search, splits: Splits, trials: list[Trial], choices: list[dict[str, Any]]
-) -> NestedSelection:
-    problem, metric = search.whole.problem, search.metric
-    loss = None if why_no_probabilities(problem) else problem.loss
+def _contenders(table: dict[str, np.ndarray], metric: str, best: int) -> list[int]:
+    """The other points that no point provably beats, by its metric or in a tie."""
+    lows, highs = (
+        list(zip(table[metric + end], table["C"], itertools.count())) for end in ("_low", "_high")
+    )
+    return [index for index, low in enumerate(lows) if low <= min(highs) and index != best]
 
-    def rates(trial: Trial, rows: np.ndarray) -> dict[str, float]:
-        held = HeldOut(search.sample.labels[rows], search.training.weights[rows], ())
+
+def _measure(
+    search: Search, loss: Loss | None, folds: list[_Fold], rows: np.ndarray, owners: np.ndarray
+) -> dict[str, float]:
+    """The metrics of the chosen points. Each end takes from each fold its most extreme trial."""
+    labels, weights = search.sample.labels[rows], search.training.weights[rows]
+
+    def of(trial: Trial, own: Any, weights: np.ndarray) -> dict[str, float]:
+        held = HeldOut(labels[own], weights[own], ())
         return measure(trial.verdict, held, search.has_classes, loss)
 
-    tables = [{name: np.array(v) for name, v in choice["table"].items()} for choice in choices]
+    metrics = of(pooled([fold.trials[0] for fold in folds], owners), slice(None), weights)
+    if not weights.any() or all(len(fold.trials) == 1 for fold in folds):
+        return metrics
+    # A fold's part in the balanced error is its error under the weights that balance all folds.
+    sums = {"error": ("error", weights), "balanced_error": ("error", balanced(labels, weights))}
+    for metric, (term, shares) in (sums | {"log_loss": ("log_loss", weights)}).items():
+        for end, pick in [("_low", np.argmin), ("_high", np.argmax)] * (metric in metrics):
+            picked = [
+                fold.trials[pick([of(t, owners == at, shares)[term + end] for t in fold.trials])]
+                for at, fold in enumerate(folds)
+            ]
+            metrics[metric + end] = of(pooled(picked, owners), slice(None), weights)[metric + end]
+    return metrics
+
+
+def _result(search: Search, splits: Splits, folds: list[_Fold]) -> NestedSelection:
+    problem, metric = search.whole.problem, search.metric
+    loss = None if why_no_probabilities(problem) else problem.loss
     lines = []
-    for fold, (trial, choice, table) in enumerate(zip(trials, choices, tables, strict=True)):
-        best = choice["best"]
-        line = {"fold": fold, "C": table["C"][best], "norm_order": table["norm_order"][best]}
-        line |= {f"inner_{metric}": table[metric][best]} | rates(trial, splits.held(fold))
-        line |= {"certified": is_certified(table, metric, best), "at_edge": bool(choice["edge"])}
-        lines.append(line | {"converged": trial.shortfall is None})
-    for causes in ([trial.shortfall for trial in trials], [choice["edge"] for choice in choices]):
-        if folds := [fold for fold, cause in enumerate(causes) if cause]:
-            share = f"{len(folds)} of {len(causes)} outer folds"
-            warn(f"in {share}, as in fold {folds[0]}, {causes[folds[0]]}")
-    whole = pooled(trials, splits.folds)
-    assert whole.verdict.scores is not None
+    for at, fold in enumerate(folds):
+        (table, best, edge, trials), rows = fold, splits.held(at)
+        line = {"fold": at, "C": table["C"][best], "norm_order": table["norm_order"][best]}
+        line |= {f"inner_{metric}": table[metric][best]}
+        line |= _measure(search, loss, [fold], rows, np.zeros_like(rows))
+        line |= {"certified": is_certified(table, metric, best), "at_edge": bool(edge)}
+        lines.append(line | {"converged": trials[0].shortfall is None})
+    verdict = pooled([fold.trials[0] for fold in folds], splits.folds).verdict
+    assert verdict.scores is not None
     return NestedSelection(
         table={name: np.array([line[name] for line in lines]) for name in lines[0]},
-        metrics=rates(whole, splits.rows),
+        metrics=_measure(search, loss, folds, splits.rows, splits.folds),
         rows=splits.rows,
         folds=splits.folds,
-        scores=whole.verdict.scores,
-        score_error=whole.verdict.score_error,
-        prediction=whole.verdict.prediction,
-        probabilities=None if loss is None else _probabilities(whole.verdict.scores, loss),
+        scores=verdict.scores,
+        score_error=verdict.score_error,
+        prediction=verdict.prediction,
+        probabilities=None if loss is None else _probabilities(verdict.scores, loss),
         labels=search.training.labels,
-        inner=tables,
-        fits=whole.fits,
+        inner=[fold.table for fold in folds],
+        fits=[{"outer_fold": at} | x for at, fold in enumerate(folds) for x in fold.trials[0].fits],
     )
 
 

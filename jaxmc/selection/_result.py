@@ -83,7 +83,8 @@ class Selection:
 class NestedSelection:
     """Each outer fold's choice, and how its model does on the rows that it has not seen.
 
-    The certified ends are for the exact solutions at the points that were chosen.
+    The certified ends hold for exact solutions, both at the points that were chosen and at those
+    that exact inner solutions would choose. `score_error` is for the former.
     """
 
     metrics: dict[str, float]

@@ -32,7 +32,7 @@ from jaxmc.selection._splits import LeftOut, Sample, Splits
 from jaxmc.selection._training import Prepared, Training
 from jaxmc.selection._validation import validate
 from jaxmc.selection._verdict import HeldOut, Trial, measure
-from jaxmc.solvers import Solver, _loop
+from jaxmc.solvers import Solution, Solver, _loop
 from jaxmc.solvers._solve import solve
 
 # Below this there is no room left to extend a grid of norm orders.
@@ -170,6 +170,8 @@ class Choice(NamedTuple):
     trial: Trial
     """Of the best point."""
     shortfall: str | None
+    starts: list[Solution | None]
+    """On request, each point's fit of all training rows, if the method made one."""
 
 
 class Search:
@@ -269,6 +271,7 @@ class Search:
         holding: Splits | LeftOut | None,
         progress: Callable[[int, int], Any],
         checkpoints: Checkpoints,
+        keep_starts: bool = False,
     ) -> Choice:
         """Rows of weight zero have no part in it. Without `holding`, the validation set judges."""
         training = self.training
@@ -292,19 +295,18 @@ class Search:
                 else:
                     trials = leave_each_out(problem, weights, holding, *common)
                 held = HeldOut(self.sample.labels[holding.rows], weights[holding.rows], trials)
-            return Choice(given, prepared, path, *self._tabulate(path, held))
+            return Choice(given, prepared, path, *self._tabulate(path, held, keep_starts))
 
-    def _tabulate(
-        self, path: list[Point], held: HeldOut
-    ) -> tuple[dict[str, np.ndarray], np.ndarray, list[dict[str, Any]], int, Trial, str | None]:
+    def _tabulate(self, path: list[Point], held: HeldOut, keep_starts: bool) -> tuple[Any, ...]:
         """The last fields of a `Choice`."""
-        lines, predictions, failures, fits = [], [], [], []
+        lines, predictions, failures, fits, starts = [], [], [], [], []
         leader: tuple[tuple[float, float], int, Trial] | None = None
         for index, (point, trial) in enumerate(zip(path, held.trials, strict=True)):
             rates = measure(trial.verdict, held, self.has_classes, self.whole.problem.loss)
             lines.append(point._asdict() | rates | {"converged": trial.shortfall is None})
             predictions.append(trial.verdict.prediction)
             fits += [point._asdict() | line for line in trial.fits]
+            starts.append(trial.solution if keep_starts else None)
             if trial.shortfall:
                 failures.append(
                     f"C = {point.C:g}, norm_order = {point.norm_order:g}: {trial.shortfall}"
@@ -317,7 +319,7 @@ class Search:
             summary += f" intervals. At {failures[0]}"
         assert leader is not None
         table = {name: np.array([line[name] for line in lines]) for name in lines[0]}
-        return table, np.array(predictions), fits, *leader[1:], summary
+        return table, np.array(predictions), fits, *leader[1:], summary, starts
 
 
 def beyond_edge(path: list[Point], best: Point) -> str | None:

@@ -1,5 +1,6 @@
 """Nested selection against scikit-learn's and against a loop over `select`, and resuming."""
 
+import itertools
 import shelve
 
 import numpy as np
@@ -14,7 +15,7 @@ from sklearn.preprocessing import PolynomialFeatures, StandardScaler
 
 import jaxmc
 from jaxmc.loo import _driver
-from jaxmc.selection import SelectionWarning, _folds, _leave_one_out, _path, nested, select
+from jaxmc.selection import SelectionWarning, _folds, _leave_one_out, _nested, _path, nested, select
 from jaxmc.solvers import _loop
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the best .* edge")
@@ -128,16 +129,28 @@ def test_a_kernel_fits_its_gamma_within_each_fold_and_compiles_once():
         np.testing.assert_allclose(result.scores[own], scores[own], atol=1e-4)
 
 
-def test_fits_that_stop_short_warn_and_keep_true_ends():
-    options = COMMON | {"C": 30.0, "folds": 2, "outer": 3}
-    exact_metrics = nested(X, Y, tol=1e-12, **options).metrics
+def test_the_ends_hold_where_rough_fits_choose_other_points():
+    options = COMMON | {"C": [0.1, 0.3, 1, 3, 10, 30], "weights": CASE.weights}
+    options |= {"metric": "log_loss", "outer": 3, "scaling": "none"}
+    truth = nested(CASE.x, Y, tol=1e-12, **options)
+    rough = nested(CASE.x, Y, need="estimates", **options)
     with pytest.warns(SelectionWarning, match="in 3 of 3 outer folds.*Raise max_steps"):
-        result = nested(X, Y, max_steps=1, **options)
-    assert not result.converged
-    for name in ("error", "balanced_error", "log_loss"):
-        assert (
-            result.metrics[f"{name}_low"] <= exact_metrics[name] <= result.metrics[f"{name}_high"]
-        )
+        short = nested(CASE.x, Y, max_steps=1, **options)
+    assert (truth.certified, rough.certified, short.converged) == (True, False, False)
+    assert (rough.table["C"] != truth.table["C"]).any()
+    for result, name in itertools.product([rough, short], ["error", "balanced_error", "log_loss"]):
+        for ours, exact_ones in [(result.metrics, truth.metrics), (result.table, truth.table)]:
+            for value in (ours[name], exact_ones[name]):
+                assert np.all(ours[f"{name}_low"] - 1e-5 <= value)
+                assert np.all(ours[f"{name}_high"] + 1e-5 >= value)
+
+
+def test_a_point_contends_unless_another_provably_wins():
+    table = {"C": np.array([1, 2, 3, 4, 1]), "error_low": np.array([2, 2, 1, 2, 3])}
+    assert _nested._contenders(table | {"error_high": np.array([4, 2, 4, 2, 3])}, "error", 1) == [
+        0,
+        2,
+    ]
 
 
 @pytest.mark.parametrize(
