@@ -205,7 +205,10 @@ class Search:
     ) -> None:
         leaves = jax.tree.leaves((C, norm_order, regularizer, options["loss"]))
         if _inputs.is_traced(leaves) or _inputs.is_traced(x):
-            raise ValueError("select cannot be traced: under jit or vmap use jaxmc.solve")
+            raise ValueError(
+                "select cannot be traced: under jit or vmap use jaxmc.solve, and for a gradient "
+                "jaxmc.loo.estimated_loss"
+            )
         for name, value in [("folds", folds), ("groups", groups)]:
             if value is not None and validation is not None:
                 raise ValueError(f"give {name} or validation, not both")
