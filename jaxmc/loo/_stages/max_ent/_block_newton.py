@@ -167,7 +167,8 @@ def solve_locally(
     first = origin.gradient[some] + data.each_class(alpha[classes]) * data.each_entry(x)
 
     others = jnp.nan_to_num(data.over_entries(curvatures, moved.at[rows].set(0)) / norm(image) ** 2)
-    stiffness, steps = (1, 2) if proves else (1 + data.each_class(others), 1)
+    # Half of their curvature, since the classes move partly together.
+    stiffness, steps = (1, 2) if proves else (1 + data.each_class(others) / 2, 1)
 
     def step(_: Array, descent: Descent) -> Descent:
         move = descent.move(precondition)
