@@ -29,6 +29,7 @@ STAGE_NAMES = (
     "class_refit",
     "rough_fit",
     "shared_descent",
+    "multipliers",
 )
 _NOT_DETAILS = {"rows", "device", "converged", "refitted", "stage", "estimate"}
 _NOT_DETAILS |= {"cut_short", "stage_seconds", *Ball._fields, *Reading._fields}

@@ -4,9 +4,13 @@ import abc
 import threading
 from typing import Any, NamedTuple, Self
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from jaxmc._numerics.rounding import gamma
 from jaxmc.loo._ledger import STAGE_NAMES
+from jaxmc.problems import Certificate
 
 
 class Removals(NamedTuple):
@@ -68,6 +72,12 @@ class Balls(NamedTuple):
     radii: np.ndarray
     stage: str
     refitted: bool
+
+
+def ball_of(certificate: Certificate) -> tuple[Array, Array, Array]:
+    """The centre, the radius with its own rounding, and whether that is at the rounding floor."""
+    radius = (1 + gamma(16, certificate.params.dtype)) * certificate.radius()
+    return certificate.center, jnp.where(certificate.convex, radius, jnp.inf), certificate.at_floor
 
 
 class Reader(abc.ABC):

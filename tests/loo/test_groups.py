@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import warnings
 
 import jax
 import numpy as np
@@ -33,12 +34,17 @@ def brute_force(case, groups=GROUPS, rows=slice(None)):
 
 CASES = {
     "max_hinge": lambda: make_case("max_hinge"),
+    "sum_hinge": lambda: make_case("sum_hinge", C=30.0),
     "large_margin": lambda: make_case("large_margin"),
     "large C": lambda: make_case("large_margin", C=300.0),
     "kernel": lambda: make_case("max_hinge", kernel=RBF),
     "sparse duplicates": lambda: make_sparse_case("large_margin"),
     "elastic net": lambda: make_case("max_hinge", l1_ratio=0.5),
 }
+STAGES = {"max_hinge": {"multipliers"}, "sum_hinge": {"multipliers"}}
+STAGES |= {"kernel": {"refit"}, "elastic net": {"refit"}}
+# Without a large group, the full fit's Hessian is then a poor guide.
+STAGES["large C"] = {"shared_descent", "refit"}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -51,6 +57,8 @@ def test_each_row_is_scored_without_its_group(name):
     is_tie = np.diff(np.sort(np.where(case.candidates, truth[2], -1e9)))[:, -1] < 1e-5
     assert np.all(loo.converged | is_tie)
     assert np.array_equal(loo.groups, GROUPS)
+    shared = loo.refitted & (np.bincount(GROUPS)[GROUPS] > 1)
+    assert set(loo.stage[shared]) <= STAGES.get(name, {"shared_descent"})
     for options in {"need": "predictions"}, {"need": "estimates"}, {"max_seconds": 0}:
         loo = jaxmc.leave_one_out(problem, groups=GROUPS, **options)
         assert_true(case, loo, truth)
@@ -77,6 +85,31 @@ def test_float32_is_promoted():
     assert_true(case, loo, brute_force(case))
     assert loo.converged.all()
     assert loo.scores.dtype == loo.probabilities.dtype == np.float32
+
+
+@pytest.mark.parametrize("loss", ["max_hinge", "large_margin"])
+def test_bounds_hold_in_float32(loss, x64_off):
+    case = make_sparse_case(loss, C=30.0, sparse=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*not certified")
+        loo = jaxmc.leave_one_out(case.problem(np.float32), groups=GROUPS % 3)
+    assert_true(case, loo, brute_force(case, GROUPS % 3))
+    assert np.median(loo.score_error) <= 0.5
+
+
+def test_lists():
+    case = make_case("large_margin")
+    # A class's features in a block of their own make the same problem of lists.
+    features = np.einsum("id,jk->ijdk", case.x, np.eye(4)).reshape(30, 4, 16)
+    lists, options = (
+        jaxmc.Candidates(features, case.mask),
+        {"weights": case.weights, "cost": case.cost},
+    )
+    problem = jaxmc.make_problem(lists, case.y, loss=case.loss, C=case.C, **options)
+    loo, scores = jaxmc.leave_one_out(problem, groups=GROUPS % 3), brute_force(case, GROUPS % 3)[2]
+    errors = np.ma.masked_array(loo.scores - scores, ~case.mask).ptp(1)
+    assert np.all(errors <= loo.score_error + 1e-7)
+    assert loo.converged.all()
 
 
 def test_groups_of_one_row_get_the_stages_of_single_rows():

@@ -13,6 +13,7 @@ from jaxmc.loo._stages.max_ent._list_newton import ListNewtonRefit, ListNewtonSc
 from jaxmc.loo._stages.max_ent._newton_screen import NewtonScreen
 from jaxmc.loo._stages.max_ent._quasi_newton import QuasiNewton
 from jaxmc.loo._stages.sets._descent import DescentEstimate, SharedDescent
+from jaxmc.loo._stages.sets._hinge import HingeEstimate, HingeRefit
 from jaxmc.loo._stages.sets._solver_refit import SetEstimate, SetRefit
 from jaxmc.loo._stages.sets._zero_dual import SetZeroDual
 
@@ -35,7 +36,9 @@ STAGES: tuple[Stage, ...] = (
     SolverRefit(),
     SetZeroDual(),
     DescentEstimate(),
+    HingeEstimate(),
     SetEstimate(),
     SharedDescent(),
+    HingeRefit(),
     SetRefit(),
 )

@@ -14,14 +14,14 @@ import numpy as np
 from jax import Array
 
 from jaxmc._numerics.linalg import cholesky, factor_solve, plus_identity
-from jaxmc._numerics.rounding import gamma, matmul
+from jaxmc._numerics.rounding import matmul
 from jaxmc._numerics.serial import when
 from jaxmc.features._by_class import ByClass, Rows, rounded
 from jaxmc.features._dense import Dense
 from jaxmc.hessians import _dense
 from jaxmc.hessians._lbfgs import Descent
 from jaxmc.loo._lanes import count_lanes, count_threads, each_lane, on_cpu
-from jaxmc.loo._removals import Balls
+from jaxmc.loo._removals import Balls, ball_of
 from jaxmc.loo._stages._base import Pass, SetRun, SetStage
 from jaxmc.loo._stages.max_ent import _shared
 from jaxmc.loo._stages.max_ent._changes import scale_of
@@ -38,6 +38,8 @@ _PAIRS, _LONGEST_REMEMBERED = 8, 2**20
 _CPU_LANES, _CPU_ENTRIES = 4, 2**22
 # The whole Hessian spares each refit about this many passes.
 _SPARED_PASSES = 10
+# With the blocks alone, a refit takes about this many.
+_PASSES_EACH = 10
 
 
 def can_descend(run: SetRun) -> bool:
@@ -115,7 +117,7 @@ def _set_up(run: SetRun, count: int) -> tuple[ByClass, Any]:
     spared = _SPARED_PASSES * count * 4 * rows * (size + 16 * classes)
     if _dense.can_store(run.problem) and rows * size**2 / 2 + 2 * size**3 <= spared:
         return run.shared(_invert)
-    shared = _shared.of(run)
+    shared = _shared.for_refits(run, _PASSES_EACH * count)
     return shared.origin.data, shared
 
 
@@ -223,13 +225,12 @@ def _round(
         params = lane.params + data.arranged(lane.descent.point)
         no_dual = jnp.zeros(problem.dual_shape, problem.dtype)
         proved = problem.but(weights=lane.weights).certify(params, no_dual)
-        size = jnp.where(proved.convex, (1 + gamma(16, problem.dtype)) * proved.radius(), jnp.inf)
         gradient = data.arranged(proved.residual).astype(precision)
         return lane._replace(
             params=params,
             shares=_shares(problem, data, proved.dual),
             descent=lane.descent._replace(point=jnp.zeros_like(gradient), gradient=gradient),
-            ball=(proved.center, size, proved.at_floor),
+            ball=ball_of(proved),
         )
 
     start = lanes.descent, lanes.steps

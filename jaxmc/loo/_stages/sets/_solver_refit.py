@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxmc._numerics.rounding import gamma
 from jaxmc.loo._lanes import count_threads
 from jaxmc.loo._refit import require_convexity
-from jaxmc.loo._removals import Balls
+from jaxmc.loo._removals import Balls, ball_of
 from jaxmc.loo._stages._base import Pass, SetRun, SetStage
 from jaxmc.loo._stages.sets._descent import ROUGH_GAIN, can_descend
+from jaxmc.loo._stages.sets._hinge import suits_multipliers
 from jaxmc.problems import Certificate, FlatProblem, Problem
 from jaxmc.solvers import CoordinateAscent, _loop
 from jaxmc.solvers._default import Relay
@@ -27,7 +27,7 @@ class SetEstimate(SetStage):
     guesses = True
 
     def takes(self, run: SetRun) -> bool:
-        return run.options.estimates and not can_descend(run)
+        return run.options.estimates and not (can_descend(run) or suits_multipliers(run))
 
     def set_passes(self, run: SetRun) -> Iterator[Pass]:
         def kernel(index: np.ndarray, _: int) -> np.ndarray:
@@ -76,8 +76,8 @@ def _fit(
         goals = np.array(np.inf, problem.dtype), np.array(score_tol, problem.dtype)
     begin = start.params, start.dual
     best = _loop.solve_to(smaller, options.method, *begin, *goals, options.max_steps)[1]
-    center, radius, convex = jax.device_get(_ball(best))
-    require_convexity(convex)
+    require_convexity(np.asarray(best.convex))
+    center, radius, _ = jax.device_get(_ball_of(best))
     run.ledger.offer(index, Balls(center[None], radius[None], stage, True))
     return best, radius
 
@@ -87,7 +87,4 @@ def _longest_reach(problem: Problem, _: Certificate) -> Array:
     return problem.reach.max()
 
 
-@jax.jit
-def _ball(certificate: Certificate) -> tuple[Array, Array, Array]:
-    radius = (1 + gamma(16, certificate.params.dtype)) * certificate.radius()
-    return certificate.center, radius, certificate.convex
+_ball_of = jax.jit(ball_of)
