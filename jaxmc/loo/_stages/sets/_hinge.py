@@ -31,7 +31,8 @@ def suits_multipliers(run: SetRun) -> bool:
     if not (isinstance(problem.features, Dense) and on_cpu(problem)):
         return False
     dual = np.asarray(run.full.dual)
-    return min(2 * np.count_nonzero((dual > 0) & (dual < 1)), run.full.params.size) <= MAX_ORDER
+    free = int(np.count_nonzero((dual > 0) & (dual < 1)))
+    return min(2 * free, run.full.params.size) <= MAX_ORDER
 
 
 class HingeRefit(SetStage):
