@@ -18,8 +18,10 @@ class Predictions(NamedTuple):
     """(n, c): the classes that the exact fit might predict."""
 
     @classmethod
-    def of(cls, scores: Scores, certified: np.ndarray) -> Self:
-        values, predicted = scores.values, scores.values.argmax(1)
+    def of(cls, scores: Scores, certified: np.ndarray, proved: np.ndarray) -> Self:
+        """Where `certified`, the prediction is `proved`, although its float32 score may tie."""
+        values = scores.values
+        predicted = np.where(certified, proved, values.argmax(1))
         near = (values.max(1, keepdims=True) - values <= scores.error[:, None]) & (values > -np.inf)
         own = np.arange(values.shape[1]) == predicted[:, None]
         return cls(scores, predicted, np.where(certified[:, None], own, near))
@@ -40,11 +42,9 @@ def top_k_error(predictions: Predictions, labels: np.ndarray, k: int, sample: Sa
     classes, own = np.arange(values.shape[1]), labels[:, None]
     leads = values - np.take_along_axis(values, own, 1)
     rivals, sure = (classes != own) & (values > -np.inf), predictions.cases().low
-    ahead = Ends(
-        (leads > 0) | ((leads == 0) & (classes < own)),
-        (leads > error) | sure,
-        (leads >= -error) & ~np.take_along_axis(sure, own, 1),
-    )
+    surely, maybe = (leads > error) | sure, (leads >= -error) & ~np.take_along_axis(sure, own, 1)
+    seemingly = (leads > 0) | ((leads == 0) & (classes < own))
+    ahead = Ends(surely | (maybe & seemingly), surely, maybe)
     missed = Ends(*((rivals & case).sum(1) >= k for case in ahead))
     rates = Ends(*(sample.weights[case].sum() / sample.weights.sum() for case in missed))
     low, high = sample.rate(missed.value[:, None])

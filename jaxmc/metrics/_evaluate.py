@@ -71,7 +71,8 @@ def evaluate(
     labels = np.asarray(problem.labels)[rows]
     mask = None if problem.mask is None else np.asarray(problem.mask)[rows]
     scores = Scores.of(np.asarray(loo.scores)[kept], np.asarray(loo.score_error)[kept], mask)
-    predictions = _counts.Predictions.of(scores, np.asarray(loo.certified)[kept])
+    certified, proved = np.asarray(loo.certified)[kept], np.asarray(loo.prediction)[kept]
+    predictions = _counts.Predictions.of(scores, certified, proved)
     metrics = {
         "error": _counts.top_k_error(predictions, labels, 1, sample),
         "top_k_error": _counts.top_k_error(predictions, labels, top_k, sample),

@@ -14,12 +14,13 @@ def held_out():
         if np.asarray(y).dtype.kind == "i":
             options["num_classes"] = classes
         problem = jaxmc.make_problem(np.ones((rows, 1)), y, loss=loss, C=1.0, **options)
-        unread = ["margin", "loss", "loss_error", "distance", "distance_error", "prediction"]
+        unread = ["margin", "loss", "loss_error", "distance", "distance_error"]
         unread += ["converged", "refitted", "error", "error_interval"]
         return problem, jaxmc.LeaveOneOut(
             rows=np.arange(rows),
             scores=scores,
             score_error=np.broadcast_to(score_error, rows),
+            prediction=scores.argmax(1),
             certified=np.zeros(rows, bool),
             solution=jaxmc.Solution(
                 **dict.fromkeys(jaxmc.Solution.__dataclass_fields__) | {"dual": scores}

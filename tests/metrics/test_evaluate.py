@@ -130,6 +130,15 @@ def test_the_ends_hold_the_metrics_of_refits(loss, C, dtype, need):
         assert np.ptp(evaluation.log_loss.certified_ends) < 0.02
 
 
+def test_a_certified_prediction_counts_although_its_rounded_score_ties(held_out):
+    """Work in float64 can prove a lead that the float32 results cannot hold."""
+    problem, loo = held_out(np.ones((4, 2), np.float32), np.array([1, 1, 1, 0]), 1e-7)
+    loo = dataclasses.replace(loo, prediction=np.ones(4, int), certified=np.ones(4, bool))
+    evaluation = evaluate(problem, loo)
+    assert evaluation["error"][:2] == (0.25, (0.25, 0.25))
+    np.testing.assert_array_equal(evaluation["confusion"].value, [[0, 1], [0, 3]])
+
+
 def test_ties_go_to_the_first_class_and_stay_open(held_out):
     evaluation = evaluate(*held_out(np.zeros((30, 4)), np.arange(30) % 3))
     assert evaluation.error[:2] == (2 / 3, (0, 1))
