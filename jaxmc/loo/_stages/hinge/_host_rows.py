@@ -28,7 +28,7 @@ class Span(NamedTuple):
     """For each lane, the vector Σ_i coefficient_i·φ(x_i) over some rows."""
 
     squares: np.ndarray
-    """Their squared lengths, to within 3·`HostRows.error`·size²."""
+    """Their squared lengths, to within 3·`HostRows.square_error`·size²."""
     scores: Callable[[np.ndarray, Any], np.ndarray]
     """From rows and lanes (None for all) to inner products, within `HostRows.error`·norm·size."""
     other_squares: Callable[[np.ndarray], np.ndarray]
@@ -40,15 +40,16 @@ class HostRows(abc.ABC):
 
     Attributes:
         norms: upper bounds on ‖φ(x_i)‖.
-        error: the relative error of an inner product, or infinity if none is known. A span
-            adds a rounding for each of its rows.
+        error: the relative error of an inner product with a row, or infinity if none is known.
+            A span adds a rounding for each of its rows.
+        square_error: the same for a span's product with itself, which may have more terms.
         stored: how many numbers the rows take.
     """
 
     def __init__(self, features: Features, stored: int) -> None:
         widen = 1 + float(features.norm_error) + roundings(4)
         self.norms = widen * np.asarray(features.norms, float)
-        self.error = roundings(features.width + 16)
+        self.error = self.square_error = roundings(features.width + 16)
         self.stored = stored
 
     @abc.abstractmethod
@@ -102,6 +103,7 @@ class _SparseRows(HostRows):
         values, columns, starts, stops = map(np.asarray, features.matrix)
         super().__init__(features, 2 * len(values))
         counts = stops - starts
+        self.error = roundings(int(counts.max()) + 16)
         ends = np.cumsum(counts, dtype=np.int32)
         places = np.repeat(starts - (ends - counts), counts) + np.arange(ends[-1])
         used, columns = np.unique(columns[places], return_inverse=True)
@@ -139,6 +141,7 @@ class _KernelRows(HostRows):
         super().__init__(features, 0 if self._matrix is None else self._matrix.size)
         # The rounding of an entry that is not stored depends on the rows it is computed with.
         self.error += np.inf if self._matrix is None else 2 * float(np.max(features.errors))
+        self.square_error = self.error
 
     def gram(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
         if self._matrix is not None:

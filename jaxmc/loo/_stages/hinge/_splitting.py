@@ -19,8 +19,8 @@ class Splitting:
     """Starts from changes of the shifts, which must cancel each lane's removed row.
 
     `gains` are the violations there, and 0 at the label, less any constant for each row. A `shock`
-    is their part that the removal has just caused. The first step then makes up for it within each
-    class, before any bound is met.
+    is their part that the removal has just caused. Each class then begins by making up for it,
+    before any bound is met.
     """
 
     def __init__(
@@ -58,12 +58,12 @@ class Splitting:
             np.zeros(changes.shape, np.float32) for _ in range(5)
         )
         if shock is not None:
-            self._point = scaled(shock, -1 / (blocks.penalty * norms))
+            self._absorb(scaled(shock, 1 / (blocks.penalty * norms)))
 
     def advance(self, steps: int, rough: bool) -> None:
         point, feasible, solved, right = self._point, self._feasible, self._solved, self._right
         for step in range(steps):
-            self._project(1 if step and rough else _NEWTON_STEPS)
+            self._project(1 if rough else _NEWTON_STEPS)
             for column, _, place in self._blocks.entries:
                 np.subtract(2 * feasible[place], point[place], out=right[place])
                 self._blocks.inverses[column].apply(right[place], self._pins[column], solved[place])
@@ -76,7 +76,9 @@ class Splitting:
 
     def dual_changes(self) -> np.ndarray:
         """Nearly feasible ones, for the next dual."""
-        return self._start + self._feasible / self._norms
+        changes = self._feasible / self._norms
+        changes += self._start
+        return changes
 
     def pressures(self, places: np.ndarray, lanes: np.ndarray) -> np.ndarray:
         """The gains that hold some entries at their bounds, which are 0 for those inside."""
@@ -103,6 +105,16 @@ class Splitting:
             moved /= self._norms[place]
             moved += self._start[place]
         return changes
+
+    def _absorb(self, shock: np.ndarray) -> None:
+        """A cheap step: a lane's shock is only in the classes where its row has entries."""
+        for column, _, place in self._blocks.entries:
+            rows, lanes = self._pins[column]
+            right = shock[place].take(lanes, 1)
+            solved, pins = np.empty_like(right), (rows, np.arange(len(rows)))
+            if len(lanes):
+                self._blocks.inverses[column].apply(right, pins, solved)
+                self._point[place, lanes] = _RELAXATION * solved - right
 
     def _clip(self, place: slice) -> None:
         free = np.add(self._point[place], self._pulls[place], out=self._work[place])

@@ -45,7 +45,6 @@ class Survey:
 
     Attributes:
         entrants: a (c, n) mask of other entries that should move too.
-        errors: (n, lanes) bounds on the error of a violation, or of a difference of scores.
     """
 
     def __init__(
@@ -56,16 +55,20 @@ class Survey:
         self._spans = [origin.rows.span(rows, changes[place]) for _, rows, place in entries]
         squares = [span.squares for span in self._spans]
         self._lengths = _lengths(origin, entries, changes, squares)
-        self.errors = self._errors(np.s_[:, None], self._lengths.sizes, self._lengths.total)
+        # A violation's error has a part for its row and label, and a part for its class.
+        sizes, norms = self._lengths.sizes, origin.rows.norms[:, None]
+        self._class_errors = 1.5 * (origin.rows.error + _sum_error(entries)) * sizes
+        self._row_errors = self._least_errors(np.s_[:, None], sizes, self._lengths.total)
+        self._row_errors += norms * self._class_errors[origin.labels]
 
         # The spans are of the changes, so scores fall by them.
-        self._label_falls = np.empty_like(self.errors)
+        self._label_falls = np.empty_like(self._row_errors)
         for span, members in zip(self._spans, origin.is_label, strict=True):
             rows = np.flatnonzero(members)
             self._label_falls[rows] = span.scores(rows, None)
 
         self.entrants = np.zeros_like(entries.members)
-        self._losses = np.zeros_like(self.errors)
+        self._losses = np.zeros_like(self._row_errors)
         self._lowest = np.zeros_like(changes)
         self._held_pairing = np.zeros(len(removed))
         for column, moving, place in entries:
@@ -85,28 +88,34 @@ class Survey:
 
         losses = self._losses.copy()
         losses[own] = 0
-        loss = origin.high_costs @ losses + self._look_outside(own)
+        loss = sum(origin.high_costs[members] @ losses[members] for members in origin.is_label)
         pairing = self._held_pairing.copy()
         for _, _, place in self._entries:
             pairing += column_dots(masses[place], self._lowest[place])
+        # Those two nearly cancel. Summing them by class keeps their errors small.
+        terms = (self._entries.members | origin.is_label | (origin.shifts > 0)).sum(1).max()
+        gap = loss - pairing + roundings(terms + 4 * len(origin.shifts) + 16) * (3 * loss + abs(pairing))
         unit = roundings(origin.shifts.shape[1] + 4 * len(origin.shifts) + 16)
-        gap = loss - pairing + unit * (3 * loss + abs(pairing)) + _flushed(origin)
+        gap += (1 + unit) * self._look_outside(own) + _flushed(origin)
         radius = np.sqrt(gap + half**2)
         lengths = self._lengths
         short, long = (np.linalg.norm(a, axis=0) for a in (lengths.short, lengths.long))
         error = (1 + unit) ** 2 * (radius + half + origin.radius + (long - short) + 2 * unit * long)
 
-        center = np.subtract(self._changes, mismatch / 2, out=mismatch)
+        center = np.subtract(self._changes, np.divide(mismatch, 2, out=mismatch), out=mismatch)
         sizes, total = lengths.sizes + apart.sizes, lengths.total + apart.total
         drift += roundings(2) * sizes.sum(0) + TINY * origin.rows.norms[self._entries.rows].sum()
-        rounding = self._errors(self._removed, sizes, total)
+        relative = 3 * (origin.rows.error + _sum_error(self._entries)) * sizes.max(0)
+        rounding = self._least_errors(self._removed, sizes, total)
+        rounding += origin.rows.norms[self._removed] * relative
         return Bounds(center, (1 + unit) * (radius + drift), rounding, long, error)
 
-    def _errors(self, rows: Any, sizes: np.ndarray, total: np.ndarray) -> np.ndarray:
-        """`errors` of some rows, for changes with at most these sizes and this total."""
+    def _least_errors(self, rows: Any, sizes: np.ndarray, total: np.ndarray) -> np.ndarray:
+        """Those of some rows' violations, apart from the spans' own, for changes with at most
+        these sizes and this total."""
         origin, size = self._origin, sizes.max(0)
         flushed = _flushed(origin) * (1 + size + total)
-        relative = 3 * _span_error(origin, self._entries) * size + flushed
+        relative = roundings(16) * size + flushed
         return origin.rows.norms[rows] * relative + flushed + origin.errors[rows]
 
     def _violations(self, column: int, rows: np.ndarray) -> np.ndarray:
@@ -120,7 +129,8 @@ class Survey:
         rivals = np.flatnonzero(origin.labels[moving] != column)
         held = np.flatnonzero((origin.shifts[column] > 0) & ~self._entries.members[column])
         rows, count = np.concatenate([moving[rivals], held]), len(rivals)
-        violations, errors = self._violations(column, rows), self.errors[rows]
+        violations, errors = self._violations(column, rows), self._row_errors[rows]
+        errors += origin.rows.norms[rows, None] * self._class_errors[column]
         least = violations[count:].min(1)
         self.entrants[column, held] = least <= _NEAR * origin.violations[column, held]
 
@@ -134,7 +144,7 @@ class Survey:
     def _look_outside(self, own: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
         """What all other entries add to each lane's loss."""
         origin, norms = self._origin, self._origin.rows.norms
-        ceilings = self._levels - self._label_falls - self.errors
+        ceilings = self._levels - self._label_falls - self._row_errors
         ceilings[own] = np.inf
         known = self._entries.members | (origin.shifts > 0)
         # A lane that is not finite proves nothing, and must hide no entry from the others.
@@ -153,6 +163,7 @@ class Survey:
                     continue
                 violations = origin.violations[column, rows]
                 limits = self._spans[column].scores(rows, lanes) + ceilings[rows].take(lanes, 1)
+                limits -= norms[rows, None] * self._class_errors[column, lanes]
                 close = ~(limits.min(1) - violations > _NEAR * abs(levels[rows] - violations))
                 excess = np.maximum(violations[close, None] - limits[close], 0)
                 added[lanes] += origin.high_costs[rows[close]] @ excess
@@ -160,13 +171,13 @@ class Survey:
         return added
 
 
-def _span_error(origin: Origin, entries: Entries) -> float:
-    return origin.rows.error + roundings(max(map(len, entries.by_class)))
+def _sum_error(entries: Entries) -> float:
+    return roundings(max(map(len, entries.by_class)))
 
 
 def _flushed(origin: Origin) -> float:
     """More than all the terms of any sum here could lose to underflow."""
-    return TINY * (origin.shifts.size + origin.rows.error / roundings(1)) ** 2
+    return TINY * (origin.shifts.size + origin.rows.square_error / roundings(1)) ** 2
 
 
 def _feasible(
@@ -179,14 +190,17 @@ def _feasible(
     the rounding of those changes does to V."""
     labels = np.flatnonzero(entries.pick(origin.is_label))
     shifts = entries.pick(origin.shifts)
-    masses = np.clip(shifts + dual_changes, 0, origin.low_costs[entries.rows, None])
+    masses = shifts + dual_changes
+    np.clip(masses, 0, origin.low_costs[entries.rows, None], out=masses)
     masses[labels] = masses[entries.of_rows(removed)] = 0
     if origin.capped:
-        budgets = origin.low_costs[entries.owners, None]
-        masses *= origin.shrinkage(entries.row_sums(masses), budgets)[entries.slots]
+        factors = origin.shrinkage(entries.row_sums(masses), origin.low_costs[entries.owners, None])
+        for _, _, place in entries:
+            masses[place] *= factors[entries.slots[place]]
     moves = masses - shifts
     moves[labels] = 0
-    slip = 2 * roundings(len(origin.shifts) + 4) * (origin.rows.norms[entries.rows] @ abs(moves))
+    size = sum(origin.rows.norms[rows] @ abs(moves[place]) for _, rows, place in entries)
+    slip = 2 * roundings(len(origin.shifts) + 4) * size
     moves[labels] = -entries.row_sums(moves)[entries.slots[labels]]
     return masses, moves, slip
 
@@ -198,7 +212,8 @@ def _lengths(
     for column, members, place in entries:
         magnitudes = abs(coefficients[place])
         sizes[column], totals = rows.norms[members] @ magnitudes, totals + magnitudes.sum(0)
-    error = 4 * _span_error(origin, entries) * sizes**2 + _flushed(origin) * (1 + totals) ** 2
+    relative = 4 * (max(rows.error, rows.square_error) + _sum_error(entries))
+    error = relative * sizes**2 + _flushed(origin) * (1 + totals) ** 2
     return _Lengths(
         np.sqrt(np.maximum(squares - error, 0)), np.sqrt(squares + error), sizes, totals
     )
