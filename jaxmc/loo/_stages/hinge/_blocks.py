@@ -1,6 +1,7 @@
 """The inverses of each class's matrix of cosines, on the entries that move."""
 
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,38 +18,56 @@ RIDGE = 3e-5
 
 
 class Inverse(NamedTuple):
-    """penalty·(K + penalty)⁻¹ for one class: `corner`, padded with zeros, plus `left`·`right`ᵀ.
+    """penalty·(K + penalty)⁻¹ for one class: `corner`, padded with zeros, plus edge·core·edgeᵀ.
 
-    All chunks share the corner, and the product adds the rows that only one of them has.
+    All chunks share the corner. The product adds the rows that only one of them has, which come
+    last. The edge ends in an identity matrix, which is not stored.
     """
 
     corner: np.ndarray
-    left: np.ndarray
-    right: np.ndarray
+    edge: np.ndarray
+    core: np.ndarray
 
     @classmethod
     def of(cls, cosines: np.ndarray, penalty: float, dtype: DTypeLike) -> Self:
-        corner = np.asarray(np.linalg.inv(cosines / penalty + np.eye(len(cosines))), dtype)
-        return cls(corner, corner[:, :0], corner[:, :0])
+        corner = np.asarray(_inverted(cosines / penalty), dtype)
+        return cls(corner, corner[:, :0], corner[:0, :0])
 
     def bordered(self, cosines: np.ndarray, penalty: float) -> Self:
         """The corner with further rows, given the cosines of all rows with those."""
-        border = (cosines / penalty).astype(self.corner.dtype, copy=False)
-        identity = np.eye(border.shape[1], dtype=border.dtype)
-        right = np.concatenate([-(self.corner @ border[: len(self.corner)]), identity])
-        return type(self)(self.corner, right @ np.linalg.inv(identity + border.T @ right), right)
+        border, size = np.asarray(cosines / penalty, self.corner.dtype), len(self.corner)
+        edge = -(self.corner @ border[:size])
+        return type(self)(self.corner, edge, _inverted(border[size:] + border[:size].T @ edge))
 
-    def apply(self, values: np.ndarray, pins: tuple[np.ndarray, ...], out: np.ndarray) -> None:
-        """Each lane's solution of the system without its pinned row. `pins` are rows and lanes."""
-        size, (rows, lanes) = len(self.corner), pins
+    def apply(self, values: np.ndarray, out: np.ndarray) -> None:
+        size = len(self.corner)
         np.matmul(self.corner, values[:size], out=out[:size])
-        if len(out) > size:
-            out[size:] = 0
-            out += self.left @ (self.right.T @ values)
-        if len(lanes):
-            columns = self.right[rows] @ self.left.T
-            columns[rows < size, :size] += self.corner[rows[rows < size]]
-            out[:, lanes] -= columns.T * (out[rows, lanes] / columns[range(len(rows)), rows])
+        if len(self.core):
+            np.matmul(self.core, self.edge.T @ values[:size] + values[size:], out=out[size:])
+            out[:size] += self.edge @ out[size:]
+
+    def without(self, rows: np.ndarray) -> Callable[[np.ndarray, Any, np.ndarray], None]:
+        """`apply`, where some lanes each lack one of these rows. It takes those lanes second."""
+        size, each = len(self.corner), np.arange(len(rows))
+        columns = np.zeros((size + len(self.core), len(rows)), self.corner.dtype)
+        inside = rows < size
+        ends = np.zeros_like(columns[size:])
+        ends[:, inside], ends[rows[~inside] - size, each[~inside]] = self.edge[rows[inside]].T, 1
+        columns[size:] = self.core @ ends
+        columns[:size] = self.edge @ columns[size:]
+        columns[:size, inside] += self.corner[rows[inside]].T
+        columns /= columns[rows, each]
+
+        def apply(values: np.ndarray, lanes: Any, out: np.ndarray) -> None:
+            self.apply(values, out)
+            if len(rows):
+                out[:, lanes] -= columns * out[rows, lanes]
+
+        return apply
+
+
+def _inverted(matrix: np.ndarray) -> np.ndarray:
+    return np.linalg.inv(matrix + np.eye(len(matrix), dtype=matrix.dtype))
 
 
 class Blocks(NamedTuple):

@@ -40,6 +40,8 @@ class Splitting:
         for _, _, place in entries:
             first, last = np.searchsorted(pinned[0], (place.start, place.stop))
             self._pins.append((pinned[0][first:last] - place.start, pinned[1][first:last]))
+        pairs = zip(blocks.inverses, self._pins, strict=True)
+        self._solvers = [inverse.without(rows) for inverse, (rows, _) in pairs]
 
         def scaled(values: np.ndarray, factors: np.ndarray) -> np.ndarray:
             values = np.multiply(values, factors, out=np.empty(changes.shape, np.float32))
@@ -66,7 +68,7 @@ class Splitting:
             self._project(1 if rough else _NEWTON_STEPS)
             for column, _, place in self._blocks.entries:
                 np.subtract(2 * feasible[place], point[place], out=right[place])
-                self._blocks.inverses[column].apply(right[place], self._pins[column], solved[place])
+                self._solvers[column](right[place], self._pins[column][1], solved[place])
                 point[place] += _RELAXATION * (solved[place] - feasible[place])
         self._project(_NEWTON_STEPS)
 
@@ -99,8 +101,8 @@ class Splitting:
             wrong |= (gains > 0) & (self._high is None or feasible < self._high[place])
             misses = np.multiply(gains * wrong, self._blocks.penalty / RIDGE, dtype=float)
             misses[self._pins[column]] = 0
-            moved = changes[place]
-            self._blocks.repairs[column].apply(misses, self._pins[column], moved)
+            moved, (rows, lanes) = changes[place], self._pins[column]
+            self._blocks.repairs[column].without(rows)(misses, lanes, moved)
             moved += solved
             moved /= self._norms[place]
             moved += self._start[place]
@@ -109,11 +111,10 @@ class Splitting:
     def _absorb(self, shock: np.ndarray) -> None:
         """A cheap step: a lane's shock is only in the classes where its row has entries."""
         for column, _, place in self._blocks.entries:
-            rows, lanes = self._pins[column]
-            right = shock[place].take(lanes, 1)
-            solved, pins = np.empty_like(right), (rows, np.arange(len(rows)))
-            if len(lanes):
-                self._blocks.inverses[column].apply(right, pins, solved)
+            if len(lanes := self._pins[column][1]):
+                right = shock[place].take(lanes, 1)
+                solved = np.empty_like(right)
+                self._solvers[column](right, np.arange(len(lanes)), solved)
                 self._point[place, lanes] = _RELAXATION * solved - right
 
     def _clip(self, place: slice) -> None:
