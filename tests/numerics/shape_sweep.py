@@ -28,6 +28,7 @@ ROWS = 1100
 # Narrow rows, ordinary ones, some too wide to store their features' products, and sparse ones.
 WIDTHS = 3, 20, 130, 1000
 SPARSE_FROM = 1000
+TIE = 1e-4
 
 
 def proved_optimum(case, start=None):
@@ -51,6 +52,13 @@ def leave_one_out_by_each_stage(problem, solution):
         yield jaxmc.leave_one_out(
             problem, solution, rows=np.arange(16), solver=solver, score_tol=tight
         )
+
+
+def is_tied(loo):
+    """Whether the bounds prove that the two best classes are this close. A hinge on few features
+    can give two classes the same parameters, and an exact tie is never certified."""
+    lead = np.diff(np.sort(loo.scores)[:, -2:])[:, 0]
+    return (lead <= loo.score_error) & (lead + loo.score_error <= TIE)
 
 
 def check(loss, classes, width, precisions):
@@ -77,7 +85,7 @@ def check(loss, classes, width, precisions):
         assert solution.gap <= 1e-2 * solution.primal_value
         for loo in results:
             assert np.isfinite(loo.score_error).all()
-            assert loo.converged.all() or precision == "float32"
+            assert (loo.converged | is_tied(loo)).all() or precision == "float32"
             for row, (params, radius) in truths.items():
                 doubt = 2**0.5 * np.linalg.norm(case.x[row]) * radius
                 assert (
