@@ -21,6 +21,7 @@ class Iterate(NamedTuple):
 
     entries: Entries
     changes: np.ndarray
+    points: np.ndarray
     wanted: tuple[np.ndarray, ...]
     """The classes and rows of the entries that it needs beyond those of all chunks."""
 
@@ -49,17 +50,22 @@ class Lanes:
         self._products = np.zeros((len(origin.labels), len(removed)))
         self._products[entries.owners] = origin.rows.gram(entries.owners, removed)
 
-        changes = self._gathered(starts)
         own = entries.of_rows(removed)
-        changes[own] = -entries.pick(origin.shifts)[own[0], 0]
         if starts:
-            shock, gains = None, self._gains(changes)
+            changes, points = self._gathered(starts)
+            changes[own] = -entries.pick(origin.shifts)[own[0], 0]
+            gains, falls = self._gains(changes)
+            self._splitting = Splitting(origin, blocks, removed, changes, gains)
+            self._splitting.resume(points, falls)
         else:
+            changes = np.zeros((len(entries.rows), len(removed)))
+            changes[own] = -entries.pick(origin.shifts)[own[0], 0]
             shock = np.empty(changes.shape, np.float32)
             for column, rows, place in entries:
                 shock[place] = self._products[rows] * origin.shifts[column, removed]
             gains = entries.pick(origin.gains).astype(np.float32) + shock
-        self._splitting = Splitting(origin, blocks, removed, changes, gains, shock)
+            self._splitting = Splitting(origin, blocks, removed, changes, gains)
+            self._splitting.absorb(shock)
 
     def estimate(self, steps: int) -> np.ndarray:
         """(lanes, c): the scores of each lane's own row after some steps."""
@@ -87,44 +93,43 @@ class Lanes:
 
     def iterates(self, lanes: np.ndarray) -> list[Iterate]:
         """After `refit`. Each wants the entries that are near their bounds, and drops the rest."""
-        origin, entries = self._origin, self._entries
+        origin, entries, splitting = self._origin, self._entries, self._splitting
         before = entries.pick(origin.gains)[:, 0]
         # An entry that sets its row's level comes with the row.
         leads = (before == 0) & entries.pick(origin.companions)[:, 0]
         further = np.flatnonzero(~entries.pick(self._common)[:, 0] & ~leads)
-        slack = self._splitting.pressures(further, lanes) * np.sign(before[further, None])
+        slack = splitting.pressures(further, lanes) * np.sign(before[further, None])
         near = slack <= _KEPT_SLACK * abs(before[further, None])
         classes, rows = np.nonzero(self._entrants)
 
-        def iterate(changes: np.ndarray, kept: np.ndarray) -> Iterate:
+        def iterate(changes: np.ndarray, points: np.ndarray, kept: np.ndarray) -> Iterate:
+            kept = further[kept]
             wanted = np.append(classes, entries.classes[kept]), np.append(rows, entries.rows[kept])
-            return Iterate(entries, changes.astype(np.float32), wanted)
+            return Iterate(entries, changes.astype(np.float32), points.astype(np.float32), wanted)
 
-        changes = self._splitting.changes(lanes).T
-        return [iterate(lane, further[kept]) for lane, kept in zip(changes, near.T, strict=True)]
+        return list(map(iterate, splitting.changes(lanes).T, splitting.points(lanes).T, near.T))
 
-    def _gathered(self, starts: list[Iterate]) -> np.ndarray:
-        """The iterates' changes of these entries."""
+    def _gathered(self, starts: list[Iterate]) -> tuple[np.ndarray, np.ndarray]:
+        """The iterates' changes and points on these entries. A spare last place takes the rest."""
         entries = self._entries
-        if not starts:
-            return np.zeros((len(entries.rows), len(self._removed)))
         changes = np.zeros((len(starts), len(entries.rows) + 1), np.float32)
-        places = np.full(entries.members.shape, -1, np.int32)
+        points, places = np.full_like(changes, np.nan), np.full(entries.members.shape, -1, np.int32)
         places[entries.classes, entries.rows] = np.arange(len(entries.rows))
-        for lane, start in zip(changes, starts, strict=True):
-            lane[start.entries.pick(places)[:, 0]] = start.changes
-        return changes[:, :-1].T.astype(float, order="C")
+        for lane, start in enumerate(starts):
+            where = start.entries.pick(places)[:, 0]
+            changes[lane, where], points[lane, where] = start.changes, start.points
+        return changes[:, :-1].T.astype(float, order="C"), points[:, :-1].T
 
-    def _gains(self, changes: np.ndarray) -> np.ndarray:
-        """`Origin.gains` after these changes."""
-        origin, gains = self._origin, np.empty_like(changes)
+    def _gains(self, changes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`Origin.gains` after these changes, and how far the entries' scores fall."""
+        origin, falls = self._origin, np.empty_like(changes)
         levels = np.full(self._products.shape, -np.inf)
         for column, rows, place in self._entries:
-            falls = origin.rows.span(rows, changes[place]).scores(rows, None)
-            gains[place] = origin.gains[column, rows, None] - falls
+            falls[place] = origin.rows.span(rows, changes[place]).scores(rows, None)
             leading = origin.capped | origin.is_label[column, rows]
-            levels[rows[leading]] = np.maximum(levels[rows[leading]], gains[place][leading])
-        return gains - levels[self._entries.rows]
+            gains = origin.gains[column, rows[leading], None] - falls[place][leading]
+            levels[rows[leading]] = np.maximum(levels[rows[leading]], gains)
+        return self._entries.pick(origin.gains) - falls - levels[self._entries.rows], falls
 
     def _scores(self, changes: np.ndarray) -> np.ndarray:
         falls = [column_dots(self._products[i], changes[place]) for _, i, place in self._entries]

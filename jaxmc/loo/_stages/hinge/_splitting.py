@@ -18,9 +18,7 @@ _NEWTON_STEPS = 3
 class Splitting:
     """Starts from changes of the shifts, which must cancel each lane's removed row.
 
-    `gains` are the violations there, and 0 at the label, less any constant for each row. A `shock`
-    is their part that the removal has just caused. Each class then begins by making up for it,
-    before any bound is met.
+    `gains` are the violations there, and 0 at the label, less any constant for each row.
     """
 
     def __init__(
@@ -30,7 +28,6 @@ class Splitting:
         removed: np.ndarray,
         changes: np.ndarray,
         gains: np.ndarray,
-        shock: np.ndarray | None,
     ) -> None:
         entries = blocks.entries
         self._blocks, self._start = blocks, changes
@@ -59,8 +56,29 @@ class Splitting:
         self._point, self._feasible, self._solved, self._right, self._work = (
             np.zeros(changes.shape, np.float32) for _ in range(5)
         )
-        if shock is not None:
-            self._absorb(scaled(shock, 1 / (blocks.penalty * norms)))
+
+    def absorb(self, shock: np.ndarray) -> None:
+        """Begins by making up for the part of the gains that the removal has just caused, before
+        any bound is met. It is only in the classes where a lane's row has entries."""
+        self._anchor = shock / (self._blocks.penalty * self._norms).astype(np.float32)
+        for column, _, place in self._blocks.entries:
+            if len(lanes := self._pins[column][1]):
+                right = self._anchor[place].take(lanes, 1)
+                right[self._pins[column][0], range(len(lanes))] = 0
+                solved = np.empty_like(right)
+                self._solvers[column](right, np.arange(len(lanes)), solved)
+                self._point[place, lanes] = _RELAXATION * solved - right
+
+    def resume(self, points: np.ndarray, falls: np.ndarray) -> None:
+        """Goes on from earlier `points`, which are NaN for new entries. `falls` are those of the
+        scores from the full solution to the start."""
+        self._anchor = self._start * self._norms - falls / (self._blocks.penalty * self._norms)
+        self._point[:] = np.where(np.isnan(points), 0, points - self._anchor)
+        self._point[self._pinned] = 0
+
+    def points(self, lanes: np.ndarray) -> np.ndarray:
+        """The method's state, in a form that does not depend on the start."""
+        return self._anchor[:, lanes] + self._point[:, lanes]
 
     def advance(self, steps: int, rough: bool) -> None:
         point, feasible, solved, right = self._point, self._feasible, self._solved, self._right
@@ -107,15 +125,6 @@ class Splitting:
             moved /= self._norms[place]
             moved += self._start[place]
         return changes
-
-    def _absorb(self, shock: np.ndarray) -> None:
-        """A cheap step: a lane's shock is only in the classes where its row has entries."""
-        for column, _, place in self._blocks.entries:
-            if len(lanes := self._pins[column][1]):
-                right = shock[place].take(lanes, 1)
-                solved = np.empty_like(right)
-                self._solvers[column](right, np.arange(len(lanes)), solved)
-                self._point[place, lanes] = _RELAXATION * solved - right
 
     def _clip(self, place: slice) -> None:
         free = np.add(self._point[place], self._pulls[place], out=self._work[place])
