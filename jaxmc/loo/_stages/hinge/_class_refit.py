@@ -30,7 +30,7 @@ _KEPT_NUMBERS = 2**26
 _ESTIMATE_WORK, _MOST_ESTIMATE_STEPS = 2 * 10**7, 100
 # The efforts, for `Blocks.steps`, of an estimate and of each pass.
 _ESTIMATE_EFFORT = 2
-_EFFORTS = [3.5, 5, 14, 28, *[56] * 12]
+_EFFORTS = [4, 6, 14, 28, *[56] * 12]
 # After this many passes, a row goes to the next stage unless a pass shrinks its ball to this share.
 _PATIENCE, _PROGRESS = 4, 0.95
 

@@ -94,7 +94,11 @@ class Survey:
             pairing += column_dots(masses[place], self._lowest[place])
         # Those two nearly cancel. Summing them by class keeps their errors small.
         terms = (self._entries.members | origin.is_label | (origin.shifts > 0)).sum(1).max()
-        gap = loss - pairing + roundings(terms + 4 * len(origin.shifts) + 16) * (3 * loss + abs(pairing))
+        gap = (
+            loss
+            - pairing
+            + roundings(terms + 4 * len(origin.shifts) + 16) * (3 * loss + abs(pairing))
+        )
         unit = roundings(origin.shifts.shape[1] + 4 * len(origin.shifts) + 16)
         gap += (1 + unit) * self._look_outside(own) + _flushed(origin)
         radius = np.sqrt(gap + half**2)
