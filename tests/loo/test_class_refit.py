@@ -7,7 +7,10 @@ from reference import RBF, assert_true, brute_force, make_case, make_sparse_case
 import jaxmc
 from jaxmc.loo._driver import polish
 from jaxmc.loo._stages.hinge import _class_refit, _pivoting
+from jaxmc.loo._stages.hinge._blocks import RIDGE, Inverse
 from jaxmc.loo._stages.hinge._entries import Entries, Origin
+from jaxmc.loo._stages.hinge._lanes import Lanes
+from jaxmc.loo._stages.hinge._splitting import Splitting
 from jaxmc.loo._stages.hinge._survey import Survey, _feasible
 
 pytestmark = pytest.mark.parametrize("loss", ["sum_hinge", "max_hinge"])
@@ -90,6 +93,68 @@ def test_a_survey_gives_the_whole_gap_of_any_change(loss, scale):
             radii = Survey(origin, entries, removed, changes).bounds(duals).radius
         assert not np.isfinite(radii[0])
         assert np.all(radii[1:] >= exact[1:])
+
+
+@pytest.mark.parametrize("storage", ["dense", "sparse"])
+def test_a_survey_allows_for_the_rounding_of_one_class_that_moves_far(loss, storage):
+    case, rng = case_of(storage, loss, 1.0), np.random.default_rng(0)
+    problem, lanes = case.problem(), np.arange(30)
+    full = polish(problem, None, None, None, None)[1]
+    origin = Origin(problem, full)
+    entries = Entries.of(origin.completed(origin.violations > -np.inf))
+    changes = rng.normal(size=(len(entries.rows), 30))
+    changes[entries.classes[:, None] == lanes % 4] *= 1e9
+    survey = Survey(origin, entries, lanes, changes)
+    rivals, x = entries.classes != case.y[entries.rows], case.x.astype(np.longdouble)
+    for k in lanes:
+        moves = np.zeros((30, 4))
+        moves[entries.rows, entries.classes] = changes[:, k]
+        scores = x @ (np.asarray(full.params) - x.T @ moves)
+        violations = case.margins + scores - scores[lanes, case.y, None]
+        slack = (violations[entries.rows, entries.classes] - survey._lowest[:, k])[rivals]
+        assert np.all((slack >= 0) & (slack < 1e-2))
+        assert np.all((survey._losses[:, k] >= case.losses(scores))[entries.owners])
+
+
+def test_an_inverse_takes_further_rows_and_drops_one_for_each_lane(loss):
+    """With duplicates, and more rows than features."""
+    x = case_of("dense", loss, 1.0).x
+    x = x / np.linalg.norm(x, axis=1, keepdims=True)
+    cosines, values, solved = x @ x.T, np.sin(np.arange(90.0)).reshape(30, 3), np.empty((30, 3))
+    inverse = Inverse.of(cosines[:20, :20], RIDGE, float).bordered(cosines[:, 20:], RIDGE)
+    inverse.without(np.array([3, 26]))(values, np.array([0, 2]), solved)
+    for lane, row in enumerate([3, None, 26]):
+        kept, exact = np.arange(30) != row, np.zeros(30)
+        matrix = (cosines / RIDGE + np.eye(30))[np.ix_(kept, kept)]
+        exact[kept] = np.linalg.solve(matrix, values[kept, lane])
+        np.testing.assert_allclose(solved[:, lane], exact, atol=1e-4)
+
+
+def rounds(case, *steps):
+    """Each row's reading after these rounds, with every entry moving."""
+    problem, rows, starts = case.problem(), np.arange(30), []
+    shared = _class_refit._Shared(problem, polish(problem, None, None, None, None)[1])
+    for count in steps:
+        lanes = Lanes(shared.origin, shared.repairing_blocks, rows, starts)
+        reading, starts = lanes.refit(count, False, problem.dtype).reading, lanes.iterates(rows)
+    return reading
+
+
+def test_two_rounds_are_as_good_as_one_long_one(loss, monkeypatch):
+    monkeypatch.setattr(_class_refit, "_FURTHER_ENTRIES", 256)
+    case = case_of("sparse", loss, 1.0)
+    whole = rounds(case, 8).scores
+    apart, gained = (spread(rounds(case, *steps).scores - whole).mean() for steps in [(4, 4), (4,)])
+    assert apart < 0.1 * gained
+
+
+def test_the_repair_shrinks_the_balls(loss, monkeypatch):
+    monkeypatch.setattr(_class_refit, "_FURTHER_ENTRIES", 256)
+    case = case_of("sparse", loss, 1.0)
+    repaired = rounds(case, 20).score_error
+    monkeypatch.setattr(Splitting, "repaired", Splitting.changes)
+    print("RATIO", repaired.mean() / rounds(case, 20).score_error.mean())
+    assert repaired.mean() < rounds(case, 20).score_error.mean()
 
 
 @pytest.mark.parametrize("storage", ["dense", "sparse", "kernel"])
