@@ -131,7 +131,7 @@ def test_an_inverse_takes_further_rows_and_drops_one_for_each_lane(loss):
 
 
 def rounds(case, *steps):
-    """Each row's reading after these rounds, with every entry moving."""
+    """Each row's reading after these rounds."""
     problem, rows, starts = case.problem(), np.arange(30), []
     shared = _class_refit._Shared(problem, polish(problem, None, None, None, None)[1])
     for count in steps:
@@ -148,13 +148,13 @@ def test_two_rounds_are_as_good_as_one_long_one(loss, monkeypatch):
     assert apart < 0.1 * gained
 
 
-def test_the_repair_shrinks_the_balls(loss, monkeypatch):
+def test_the_repair_shrinks_the_balls_of_rows_that_are_far_apart(loss, monkeypatch):
     monkeypatch.setattr(_class_refit, "_FURTHER_ENTRIES", 256)
-    case = case_of("sparse", loss, 1.0)
-    repaired = rounds(case, 20).score_error
+    case = make_case(loss, 1.0, kernel=RBF)
+    case = case.but(x=3 * case.x)
+    repaired = rounds(case, 5).score_error
     monkeypatch.setattr(Splitting, "repaired", Splitting.changes)
-    print("RATIO", repaired.mean() / rounds(case, 20).score_error.mean())
-    assert repaired.mean() < rounds(case, 20).score_error.mean()
+    assert np.median(repaired / rounds(case, 5).score_error) < 0.2
 
 
 @pytest.mark.parametrize("storage", ["dense", "sparse", "kernel"])

@@ -82,7 +82,7 @@ class Splitting:
 
     def advance(self, steps: int, rough: bool) -> None:
         point, feasible, solved, right = self._point, self._feasible, self._solved, self._right
-        for step in range(steps):
+        for _ in range(steps):
             self._project(1 if rough else _NEWTON_STEPS)
             for column, _, place in self._blocks.entries:
                 np.subtract(2 * feasible[place], point[place], out=right[place])

@@ -204,7 +204,7 @@ def _feasible(
     moves = masses - shifts
     moves[labels] = 0
     size = sum(origin.rows.norms[rows] @ abs(moves[place]) for _, rows, place in entries)
-    slip = 2 * roundings(len(origin.shifts) + 4) * size
+    slip = 2 * roundings(len(origin.shifts) + 4) * np.asarray(size)
     moves[labels] = -entries.row_sums(moves)[entries.slots[labels]]
     return masses, moves, slip
 
