@@ -19,7 +19,8 @@ from jaxmc.losses import MaxHinge, SumHinge
 from jaxmc.losses._base import is_label
 from jaxmc.problems import Certificate, FlatProblem
 
-_MAX_STEPS = 300
+# Scores settle long before the gap does, so an estimate needs few steps.
+_MAX_STEPS, _ESTIMATE_STEPS = 300, 12
 
 
 def suits_multipliers(run: SetRun) -> bool:
@@ -44,7 +45,8 @@ class HingeRefit(SetStage):
     def set_passes(self, run: SetRun) -> Iterator[Pass]:
         problem, ledger, hinge = run.problem, run.ledger, run.shared(_on_host)
         params, dual, costs = jax.device_get((run.full.params, run.full.dual, _costs(problem)))
-        most, deadline = min(int(run.options.max_steps), _MAX_STEPS), run.options.deadline
+        most = min(int(run.options.max_steps), _MAX_STEPS if self.refits else _ESTIMATE_STEPS)
+        deadline = run.options.deadline
 
         @np.errstate(all="ignore")
         def kernel(index: np.ndarray, _: int) -> np.ndarray:
