@@ -8,7 +8,7 @@ bound.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,8 @@ from jaxmc.features._gram import Gram
 from jaxmc.features._make_features import make_features
 from jaxmc.hessians import FlatHessian
 from jaxmc.hessians._class_blocks import ClassBlocks
+from jaxmc.hessians._coarse import Coarse, count_directions
+from jaxmc.hessians._dense import dense
 from jaxmc.hessians._envelope import Envelope, Splitting
 from jaxmc.hessians._quadratic import Quadratic
 from jaxmc.loo._lanes import count_threads, in_chunks
@@ -37,6 +39,8 @@ _STIFFNESS = 100.0
 # A class's leverages are taken among this many of its most curved rows.
 _NEIGHBOURS = 512
 _RESIDUAL = 0.02
+# The new rows from which the terms between classes pay as part of the preconditioner.
+_COUPLED_ROWS = 16
 _LANES = 10
 _ENTRIES = 2**22
 
@@ -61,7 +65,8 @@ def linear_response(problem: FlatProblem, new: FlatProblem, full: Certificate) -
     if half is None and isinstance(problem.features, Dense) and problem.euclidean:
         if problem.loss.smooth:
             shared = _in_single(shared)
-        blocks = _blocks(shared[0], *shared[3:5])
+        coupled = problem.loss.smooth and new.num_rows >= _COUPLED_ROWS
+        blocks = _blocks(shared[0], *shared[3:5], coupled and count_directions(problem) > 0)
     kernel = functools.partial(_respond, *shared, half, blocks)
     lanes = int(np.clip(2 * _ENTRIES // (dual.size + params.size), 1, _LANES))
     rises = np.empty((new.num_rows, count), new.dtype)
@@ -141,9 +146,14 @@ def _curvature(
     return loss.curvature(dual, point, gain), gain
 
 
+class _Blocks(NamedTuple):
+    own: ClassBlocks
+    between: Coarse | None
+
+
 @dataclasses.dataclass(frozen=True)
 class _ByBlocks(FlatHessian):
-    blocks: ClassBlocks | None = None
+    blocks: _Blocks | None = None
 
     def preconditioner(self) -> Callable[[Array], Array]:
         blocks, rows = self.blocks, self.problem.features
@@ -153,7 +163,10 @@ class _ByBlocks(FlatHessian):
         def precondition(residual: Array) -> Array:
             # Along the mean over the classes the Hessian is the identity.
             mean = residual.mean(1, keepdims=True)
-            return mean + less_mean(blocks.solve(ByClass(rows), (residual - mean).T).T)
+            solved = blocks.own.solve(ByClass(rows), (residual - mean).T)
+            if blocks.between is not None:
+                solved += blocks.between.times((residual - mean).T)
+            return mean + less_mean(solved.T)
 
         return precondition
 
@@ -174,10 +187,11 @@ def _by_class(problem: FlatProblem, curvature: Curvature, gain: Array) -> Array:
     return (gain * problem.row_costs[:, None] * abs(curvature.degrees(problem.labels))).T
 
 
-@jax.jit
-def _blocks(problem: FlatProblem, curvature: Curvature, gain: Array) -> ClassBlocks:
-    assert isinstance(problem.features, Dense)
-    return ClassBlocks.of(ByClass(problem.features), _by_class(problem, curvature, gain))[0]
+@functools.partial(jax.jit, static_argnums=3)
+def _blocks(problem: FlatProblem, curvature: Curvature, gain: Array, coupled: bool) -> _Blocks:
+    rows = dense(problem)
+    own = ClassBlocks.of(ByClass(rows), _by_class(problem, curvature, gain))[0]
+    return _Blocks(own, Coarse.of(problem, rows, curvature) if coupled else None)
 
 
 def _own_terms(problem: FlatProblem, curvature: Curvature, gain: Array, scores: Array) -> Array:
@@ -259,7 +273,7 @@ def _respond(
     new: FlatProblem,
     slopes: Array,
     half: Array | None,
-    blocks: ClassBlocks | None,
+    blocks: _Blocks | None,
     chunk: Array,
     _: int,
 ) -> Array:
