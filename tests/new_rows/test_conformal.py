@@ -92,7 +92,9 @@ def test_float32_alone(C):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("loss", [None, jaxmc.MaxEnt(2.0), jaxmc.MaxEnt(2.0, 1.5)])
+@pytest.mark.parametrize(
+    "loss", [None, jaxmc.MaxEnt(2.0), jaxmc.MaxEnt(2.0, 1.5), jaxmc.MaxEnt(2.0, -20.0)]
+)
 def test_strangeness_holds_for_all_scores_within_the_error(loss, dtype):
     rng, shape = np.random.default_rng(0), (2000, 4)
     scores = (rng.integers(-2, 3, shape) * 10.0 ** rng.uniform(-3, 1.5, (2000, 1))).astype(dtype)
