@@ -8,7 +8,7 @@ bound.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,22 +23,23 @@ from jaxmc.features._by_class import ByClass
 from jaxmc.features._dense import Dense
 from jaxmc.features._gram import Gram
 from jaxmc.features._make_features import make_features
+from jaxmc.features._sparse import Sparse
 from jaxmc.hessians import FlatHessian
 from jaxmc.hessians._class_blocks import ClassBlocks
 from jaxmc.hessians._coarse import Coarse, count_directions
 from jaxmc.hessians._dense import dense
 from jaxmc.hessians._envelope import Envelope, Splitting
 from jaxmc.hessians._quadratic import Quadratic
-from jaxmc.loo._lanes import count_threads, in_chunks
+from jaxmc.loo._lanes import count_threads, each_lane, in_chunks
 from jaxmc.losses._base import Curvature, is_label, less_mean
 from jaxmc.problems import Certificate, FlatProblem
 
-# A kink counts as a curvature this many times the regulariser's, and ten times more where the
-# Hessian is factorised.
-_STIFFNESS = 100.0
+# A kink counts as a curvature this many times the regulariser's. More would stall iterations.
+_STIFFNESS, _FACTORISED_STIFFNESS = 100.0, 1000.0
 # A class's leverages are taken among this many of its most curved rows.
 _NEIGHBOURS = 512
-_RESIDUAL = 0.02
+# Conjugate gradients stop at this share of the gradient, or after this many steps.
+_RESIDUAL, _MAX_STEPS = 0.015, 40
 # The new rows from which the terms between classes pay as part of the preconditioner.
 _COUPLED_ROWS = 16
 _LANES = 10
@@ -55,22 +56,26 @@ def linear_response(problem: FlatProblem, new: FlatProblem, full: Certificate) -
         problem = _joined(problem, features)
         params, dual = (np.pad(a, ((0, new.num_rows), (0, 0))) for a in (params, dual))
     curvature, gain = _curvature(problem, params, dual, full.params_radius())
-    alphas, half, blocks = _alphas(problem, dual), None, None
+    half, blocks, alphas = None, None, _alphas(problem, dual)
     if hessians.can_store(problem):
         half = _inverse_root(problem, params, dual, curvature, gain)
         pulls = _exact_pulls(problem, curvature, gain, half, alphas)
     else:
-        pulls = _pulls_by_class(problem, curvature, gain, alphas)
+        leverages = None
+        if isinstance(problem.features, Dense) and problem.euclidean:
+            if problem.loss.smooth:
+                given = problem, params, dual, curvature, gain, alphas, new, slopes
+                problem, params, dual, curvature, gain, alphas, new, slopes = _in_single(given)
+            coupled = problem.loss.smooth and new.num_rows >= _COUPLED_ROWS
+            blocks, leverages = _blocks(problem, curvature, gain, coupled)
+        pulls = _pulls_by_class(problem, curvature, gain, alphas, leverages)
     shared = problem, params, dual, curvature, gain, pulls, new, slopes
-    if half is None and isinstance(problem.features, Dense) and problem.euclidean:
-        if problem.loss.smooth:
-            shared = _in_single(shared)
-        coupled = problem.loss.smooth and new.num_rows >= _COUPLED_ROWS
-        blocks = _blocks(shared[0], *shared[3:5], coupled and count_directions(problem) > 0)
     kernel = functools.partial(_respond, *shared, half, blocks)
-    lanes = int(np.clip(2 * _ENTRIES // (dual.size + params.size), 1, _LANES))
-    rises = np.empty((new.num_rows, count), new.dtype)
-    threads = count_threads(problem) if half is not None or blocks is not None else 1
+    # Sparse lanes would only take turns.
+    is_sparse = isinstance(problem.features, Sparse)
+    lanes = 1 if is_sparse else int(np.clip(2 * _ENTRIES // (dual.size + params.size), 1, _LANES))
+    rises = np.empty((new.num_rows, count), features.dtype)
+    threads = count_threads(problem) if is_sparse or half is not None or blocks is not None else 1
     for index, rise in in_chunks(kernel, np.arange(new.num_rows), lanes, threads):
         rises[index] = rise[:, :count]
     return rises
@@ -138,7 +143,7 @@ def _curvature(
     if loss.smooth:
         return loss.curvature(loss.maximizer(violations), violations, 1), one
     sizes = problem.row_costs * problem.features.norms**2
-    stiffness = _STIFFNESS * (10 if hessians.can_store(problem) else 1)
+    stiffness = _FACTORISED_STIFFNESS if hessians.can_store(problem) else _STIFFNESS
     gain = stiffness * jnp.maximum((sizes > 0).sum(), 1) / jnp.maximum(sizes.sum(), 1e-10)
     # The gain would magnify the fit's own error in the violations that are exactly 0.
     noise = (radius * problem.reach)[:, None]
@@ -154,6 +159,8 @@ class _Blocks(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class _ByBlocks(FlatHessian):
     blocks: _Blocks | None = None
+
+    max_steps: ClassVar[int] = _MAX_STEPS
 
     def preconditioner(self) -> Callable[[Array], Array]:
         blocks, rows = self.blocks, self.problem.features
@@ -188,10 +195,14 @@ def _by_class(problem: FlatProblem, curvature: Curvature, gain: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _blocks(problem: FlatProblem, curvature: Curvature, gain: Array, coupled: bool) -> _Blocks:
+def _blocks(
+    problem: FlatProblem, curvature: Curvature, gain: Array, coupled: bool
+) -> tuple[_Blocks, Array | None]:
+    """A preconditioner, and each x_iᵀB_j⁻¹x_i if it knows them well."""
     rows = dense(problem)
-    own = ClassBlocks.of(ByClass(rows), _by_class(problem, curvature, gain))[0]
-    return _Blocks(own, Coarse.of(problem, rows, curvature) if coupled else None)
+    own, leverages = ClassBlocks.of(ByClass(rows), _by_class(problem, curvature, gain))
+    between = Coarse.of(problem, rows, curvature) if coupled and count_directions(problem) else None
+    return _Blocks(own, between), leverages if own.means is None and problem.loss.smooth else None
 
 
 def _own_terms(problem: FlatProblem, curvature: Curvature, gain: Array, scores: Array) -> Array:
@@ -238,28 +249,34 @@ def _leverages(
 
 @jax.jit
 def _pulls_by_class(
-    problem: FlatProblem, curvature: Curvature, gain: Array, alphas: Array
+    problem: FlatProblem, curvature: Curvature, gain: Array, alphas: Array, leverages: Array | None
 ) -> Array:
-    """α_k - A_k·δ_k, with the change δ_k of the row's own scores estimated one class at a time."""
+    """α_k - A_k·δ_k, with the change δ_k of the row's own scores estimated one class at a time.
+    `leverages` are the x_kᵀB_j⁻¹x_k of the classes' blocks B_j of H, if they are known."""
     features, count = problem.features, min(_NEIGHBOURS, problem.num_rows)
     if features.joint:
         return alphas
+    curvatures, squares = _by_class(problem, curvature, gain), features.norms**2
 
-    def yields(curvatures: Array) -> Array:
-        """For each row, xᵀB⁻¹x, where B is the class's block of H without that row."""
-        rows = jax.lax.top_k((curvatures * features.norms**2).astype(jnp.float32), count)[1]
+    def without_own(leverages: Array, curvatures: Array, squares: Array) -> Array:
+        """The same for blocks that lack the row, and which are still at least I."""
+        remains = jnp.maximum(1 - curvatures * leverages, leverages / squares)
+        return jnp.nan_to_num(leverages / remains)
+
+    def among_neighbours(curvatures: Array) -> Array:
+        rows = jax.lax.top_k((curvatures * squares).astype(jnp.float32), count)[1]
         roots, gram = jnp.sqrt(curvatures[rows]), features.gram(rows, rows)
         factor = cholesky(plus_identity(roots[:, None] * gram * roots))
         solved = jax.scipy.linalg.solve_triangular(factor, roots[:, None] * gram, lower=True)
-        squares = jnp.diagonal(gram)
-        within = jnp.maximum(squares - (solved**2).sum(0), 0)
-        remains = jnp.maximum(1 - curvatures[rows] * within, within / squares)
-        without = jnp.nan_to_num(within / remains)
-        share = jnp.nan_to_num(without.sum() / squares.sum())
-        return (share * features.norms**2).at[rows].set(without)
+        leverages = jnp.maximum(jnp.diagonal(gram) - (solved**2).sum(0), 0)
+        found = without_own(leverages, curvatures[rows], squares[rows])
+        return (jnp.nan_to_num(found.sum() / squares[rows].sum()) * squares).at[rows].set(found)
 
-    changes = -jax.lax.map(yields, _by_class(problem, curvature, gain)).T * alphas
-    return alphas - _own_terms(problem, curvature, gain, changes)
+    if leverages is None:
+        yields = jax.lax.map(among_neighbours, curvatures)
+    else:
+        yields = without_own(leverages, curvatures, squares)
+    return alphas - _own_terms(problem, curvature, gain, -yields.T * alphas)
 
 
 @jax.jit
@@ -293,4 +310,4 @@ def _respond(
             solved = matmul(matmul(flat, gradient.ravel()), flat).reshape(gradient.shape)
         return -sum_products(features.scores(solved), pulls)
 
-    return jax.vmap(respond)(chunk)
+    return each_lane(respond)(chunk)

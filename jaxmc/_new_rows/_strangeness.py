@@ -65,7 +65,7 @@ class Rule:
             value, rounding = _best_other(logits) - logits, gamma(8, dtype) * size
         else:
             if self.margin is not None:
-                size += self.scale * abs(self.margin)
+                size += self.scale * jnp.abs(self.margin)
                 logits += jnp.logaddexp(_all_others(logits), logits - self.scale * self.margin)
             value = _all_others(logits) - logits
             rounding = gamma(16 * classes + 256, dtype) * (size + 1)

@@ -1,6 +1,7 @@
 """Influence against brute-force refits."""
 
 import dataclasses
+import types
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ from new_rows_reference import SLACK, as_lists, make_study
 from reference import RBF
 
 import jaxmc
-from jaxmc._new_rows import _fits
+from jaxmc._new_rows import _fits, _response, _screens
 
 STUDIES = {
     "newton": ("large_margin", {}),
@@ -50,6 +51,19 @@ def test_estimates_follow_refits_and_make_none(name, monkeypatch):
     monkeypatch.setattr(_fits, "solve_removals", None)
     study = make_study(STUDIES[name][0], 0.125, **STUDIES[name][1])
     assert correlation(run(study), study) > (0.8 if name == "hinge" else 0.995)
+
+
+def test_dense_rows_whose_hessian_is_too_large_to_store(monkeypatch):
+    # The solvers keep theirs, since other tests share their traces.
+    too_large = types.SimpleNamespace(can_store=lambda _: False)
+    monkeypatch.setattr(_screens, "_dense", too_large)
+    monkeypatch.setattr(_response, "hessians", too_large)
+    monkeypatch.setattr(_response, "_COUPLED_ROWS", 1)
+    study = make_study("max_ent", 4.0, sparse=True)
+    study = type(study)(study.both.but(sparse=False))
+    result = run(study)
+    assert_bounded(result, study)
+    assert correlation(result, study) > 0.98
 
 
 def test_estimates_allow_for_leverage():
