@@ -40,7 +40,7 @@ def shrinking(name):
     if values["data.train"] != "synthetic":
         flags |= {"data.train": "iris", "data.scale": "standard"}
         if flags.pop("data.test_rows", None):
-            flags["data.test"] = "new.npz"
+            flags["data.test"] = "new.npz" if values["experiment"] == "prediction_sets" else "iris"
     if values["data.train"] != "synthetic" or "data.num_rows" in values:
         flags |= {"data.intercept": "true"}
     if values["data.train"] == "synthetic" and "data.num_rows" in values:
