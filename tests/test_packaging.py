@@ -24,7 +24,7 @@ def test_the_wheel_runs_a_shipped_config_outside_the_checkout(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "site")
         names = set(archive.namelist())
-    configs = {f"jaxmc/configs/{file.name}" for file in (ROOT / "configs").iterdir()}
+    configs = {f"jaxmc/{file.relative_to(ROOT)}" for file in ROOT.glob("configs/**/*.*")}
     assert configs | {"jaxmc/py.typed"} <= names
     assert all(name.startswith("jaxmc") for name in names)
 

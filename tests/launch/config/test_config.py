@@ -136,11 +136,12 @@ def test_paths_are_relative_to_where_they_are_written(load, tmp_path, monkeypatc
 def test_shipped_configs_load_by_name_and_open_with_their_command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "loo_digits").mkdir()  # A workdir named after the config does not hide it.
-    files = list((Path(__file__).parents[3] / "configs").iterdir())
+    root = Path(__file__).parents[3]
+    files = list(root.glob("configs/**/*.toml"))
     assert files
     for file in files:
         assert plan.load(file.stem, {}) == plan.load(str(file), {})
-        assert file.read_text().startswith(f"# scripts/launch --config configs/{file.name}\n")
+        assert file.read_text().startswith(f"# scripts/launch --config {file.relative_to(root)}\n")
     with pytest.raises(ValueError, match=r"shipped configs are .*loo_digits"):
         load_config("loo_digit", {})
 
