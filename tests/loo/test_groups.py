@@ -42,7 +42,7 @@ CASES = {
     "elastic net": lambda: make_case("max_hinge", l1_ratio=0.5),
 }
 STAGES = {"max_hinge": {"multipliers"}, "sum_hinge": {"multipliers"}}
-STAGES |= {"kernel": {"refit"}, "elastic net": {"refit"}}
+STAGES |= {name: {"refit"} for name in ("kernel", "sparse duplicates", "elastic net")}
 # Without a large group, the full fit's Hessian is then a poor guide.
 STAGES["large C"] = {"shared_descent", "refit"}
 

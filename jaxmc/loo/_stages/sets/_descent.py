@@ -1,4 +1,4 @@
-"""Maxent without a set of rows: L-BFGS in float32, preconditioned by the full fit's Hessian.
+"""Dense maxent without a set of rows: L-BFGS in float32, preconditioned by the full Hessian.
 
 A *round* follows the changes from the last certificate, so its rounding is relative to what it
 gains, and ends with the ordinary certificate. Lanes share each product. No step here is a bound.
@@ -16,7 +16,7 @@ from jax import Array
 from jaxmc._numerics.linalg import cholesky, factor_solve, plus_identity
 from jaxmc._numerics.rounding import matmul
 from jaxmc._numerics.serial import when
-from jaxmc.features._by_class import ByClass, Rows, rounded
+from jaxmc.features._by_class import ByClass, rounded
 from jaxmc.features._dense import Dense
 from jaxmc.hessians import _dense
 from jaxmc.hessians._lbfgs import Descent
@@ -43,9 +43,10 @@ _PASSES_EACH = 10
 
 
 def can_descend(run: SetRun) -> bool:
+    """On sparse rows, the solver's coordinate ascent is about twice as fast."""
     problem = run.problem
     plain = isinstance(problem, FlatProblem) and type(problem.loss) is MaxEnt and problem.euclidean
-    return plain and isinstance(problem.features, Rows) and run.options.share_work
+    return plain and isinstance(problem.features, Dense) and run.options.share_work
 
 
 class SharedDescent(SetStage):
@@ -93,12 +94,11 @@ class DescentEstimate(SharedDescent):
 
 
 def _count_lanes(problem: FlatProblem, count: int, threads: int) -> int:
-    """Sparse lanes would only take turns on a CPU, and a few removals are better on all cores."""
+    """On a CPU, a few removals are better spread over the cores."""
     entries = 4 * problem.num_rows * problem.num_classes + 24 * int(np.prod(problem.params_shape))
     if not on_cpu(problem):
         return min(count_lanes(problem, entries), 4 ** int(np.ceil(np.log2(count) / 2)))
-    fits = isinstance(problem.features, Dense) and entries <= _CPU_ENTRIES
-    return _CPU_LANES if fits and count >= 2 * _CPU_LANES * threads else 1
+    return _CPU_LANES if entries <= _CPU_ENTRIES and count >= 2 * _CPU_LANES * threads else 1
 
 
 class _Inverse(NamedTuple):
