@@ -101,6 +101,8 @@ class Change(NamedTuple):
     ball: Ball
     hoped_error: Array
     """The ball's `score_error` without any allowance for rounding."""
+    gradient_error: Array
+    """On all classes and rows, a bound on that of `gradient` for the logits as computed."""
 
 
 def scale_of(problem: Any) -> Array:
@@ -211,4 +213,5 @@ def certify_change(
         problem.widen(radius + origin.distance + overstated),
         jnp.array(False),
     )
-    return Change(gradient, ball, jnp.sqrt(kept / scale + size**2 / 4) * problem.reach[row])
+    hoped_error = jnp.sqrt(kept / scale + size**2 / 4) * problem.reach[row]
+    return Change(gradient, ball, hoped_error, jnp.where(sound, widen * error, jnp.inf))

@@ -52,9 +52,7 @@ def last_step(
     # A logit of row i is off by at most slip·‖x_i‖.
     slip = tau * gamma(change.shape[1] + 4, precision) * (norm(change, 1).max() + floor)
     growth = jnp.exp(2 * tau * largest.astype(dtype) + 4 * slip * origin.norms.max())
-    # The certificate's radius is at least half of the gradient plus that vector's error.
-    xi = certified.ball.reading.score_error / problem.reach[row] - size / 2
-    xi += growth * slip * jnp.sqrt(2 * origin.doubts.sum() / tau)
+    xi = certified.gradient_error + growth * slip * jnp.sqrt(2 * origin.doubts.sum() / tau)
 
     omega = theta + 1.01 * gamma(change.size + 4, precision) * change.size**0.5
     missed = omega * (size + floor)

@@ -106,12 +106,13 @@ def _refit_chunk(
             return certify_change(problem, origin, row, change), Trial.of(origin, row, change)
         certificate = problem.without(row).certify(full.params + change.T, full.dual)
         ball = certified_ball(problem, full, row, certificate)
-        return Change(certificate.residual.T, ball, ball.reading.score_error), None
+        gradient, error = certificate.residual.T, certificate.residual_error
+        return Change(gradient, ball, ball.reading.score_error, error), None
 
     def advance(
         lane: _Lane, row: Array, leverage: Array, move: Array, certified: Change, trial: Trial
     ) -> _Lane:
-        gradient, ball, hoped_error = certified
+        gradient, ball, hoped_error, _ = certified
         if origin is not None:
             stepped = last_step(problem, full, metric, origin, row, leverage, trial, certified)
             ball = _smaller(stepped, ball)
