@@ -205,8 +205,8 @@ def _screen_chunk(
     exact, loss = screens.exact(new), new.row_loss
     middle, wide = _changes(new, exact, screens.by_zero_dual(problem, new, rows))
     if rises is None:
-        stepped = jax.tree.map(jnp.add, screens.base, screens.by_newton(problem, new, rows)[1])
-        change, error = _changes(new, exact, stepped)
+        moves = screens.by_newton(problem, new, rows, estimates=True)[1]
+        change, error = _changes(new, exact, jax.tree.map(jnp.add, screens.base, moves))
     else:
         violations = _violations(new, exact)[0]
         change = loss.value(violations + rises[..., None]) - loss.value(violations)

@@ -243,7 +243,7 @@ def _screen_chunk(
         trained = Scores(screens.trained[rows], screens.own.error[rows])
         own = own._replace(value=_own(problem, rule, rows, trained).value)
     else:
-        own_scores, changes = screens.by_newton(problem, new, rows)
+        own_scores, changes = screens.by_newton(problem, new, rows, estimates=False)
         own = _own(problem, rule, rows, own_scores).within(own)
         moved = new.widen(jnp.ptp(changes.value, axis=-1) + changes.error + screens.base.error)
         scores = scores._replace(error=jnp.fmin(scores.error, moved))

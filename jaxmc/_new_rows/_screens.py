@@ -72,13 +72,13 @@ class Screens(NamedTuple):
         return Scores(self.base.value, self.base.error + moved)
 
     def by_newton(
-        self, problem: FlatProblem, new: FlatProblem, rows: Array
+        self, problem: FlatProblem, new: FlatProblem, rows: Array, estimates: bool
     ) -> tuple[Scores, Scores]:
         """The scores of each removed row after one Newton step, and what the new rows add to
-        the two fields of `base`."""
+        the two fields of `base`. `estimates` pays for good steps where nothing is proved."""
         assert self.metric is not None
         assert self.new_reach is not None
-        steps, radius, stretch = newton_steps(problem, self.full, self.metric, rows, True)
+        steps, radius, stretch = newton_steps(problem, self.full, self.metric, rows, estimates)
         radius, width, dtype = radius * stretch, problem.features.width, problem.dtype
         rounding = gamma(2 * width + 8, dtype) * norm(steps.reshape(len(rows), -1), 1)
         flushed = underflow(4 * width, dtype)
