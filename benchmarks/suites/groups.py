@@ -13,7 +13,7 @@ from benchmarks.table import INVALID, Row
 from benchmarks.timing import Effort, Timed, first_and_later, timed
 
 # The peer's setting is chosen on this many groups, and timed on at least as many.
-_CHECKED = 2
+_CHECKED = 5
 _REFERENCE_TOL = 1e-3
 
 

@@ -107,7 +107,7 @@ def undecided() -> str:
     return f"{causes} The likeliest remedy is {remedy}."
 
 
-@one_blas_thread()  # Setting the limit takes milliseconds, and the inner uses then cost nothing.
+@one_blas_thread()
 def leave_out_quietly(
     problem: Problem,
     solution: Solution | None = None,
@@ -178,15 +178,15 @@ def polish(
     need: str = "scores",
     in_groups: bool = False,
 ) -> tuple[Solution, Certificate]:
-    """The full solution, as precise as screening for this tolerance needs it. For estimates, an
-    ordinary fit is enough."""
+    """The full solution, as precise as screening for this tolerance needs it. An ordinary fit
+    is enough for estimates, and for the groups of a smooth loss, which screening seldom settles."""
     require_uniqueness(problem)
     method, max_steps = resolve(problem, solver, max_steps, in_groups)
     start = _loop.starting_point(problem, solution)
     require_convexity(solution is None or solution.status != int(Status.NOT_CONVEX))
     tol = np.array(_loop.default_tol(problem), problem.dtype)
     score_tol = np.array(_POLISH * resolve_score_tol(problem, score_tol), problem.dtype)
-    if need == "estimates":
+    if need == "estimates" or (in_groups and problem.loss.smooth):
         score_tol = np.full_like(score_tol, np.inf)
     with one_blas_thread():
         solution, full = _loop.solve_to(problem, method, *start, tol, score_tol, max_steps)

@@ -8,6 +8,7 @@ import collections
 import contextlib
 import functools
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -68,6 +69,14 @@ def count_threads(problem: Problem) -> int:
     return min(cores or 1, _MAX_THREADS) if on_cpu(problem) else 2
 
 
+@functools.lru_cache(1)
+def _libraries(modules: int) -> Any:
+    """Finding them takes milliseconds, and only an import adds to them."""
+    from threadpoolctl import ThreadpoolController  # Here, to keep it out of `import jaxmc`.
+
+    return ThreadpoolController()
+
+
 class _BlasLimit:
     """Keeps BLAS on the calling thread. Its idle workers spin, which takes cores from XLA and
     from the other BLAS: NumPy and SciPy each bring their own.
@@ -80,11 +89,10 @@ class _BlasLimit:
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
-        from threadpoolctl import threadpool_limits  # Here, to keep it out of `import jaxmc`.
-
         with self._lock:
             if not self._users:
-                self._limit.enter_context(threadpool_limits(1, "blas"))
+                libraries = _libraries(len(sys.modules))
+                self._limit.enter_context(libraries.limit(limits=1, user_api="blas"))
             self._users += 1
         try:
             yield
