@@ -138,8 +138,9 @@ def test_select_and_audit_take_estimates():
     assert not rough.loo.refitted.any()
     assert np.all(rough.table["error_low"] <= exact.table["error"])
     assert np.all(exact.table["error"] <= rough.table["error_high"])
+    held = case.x, case.y
     with pytest.raises(ValueError, match="need is for leave-one-out"):
-        jaxmc.selection.select(case.x, case.y, need="estimates", folds=3, **options)
+        jaxmc.selection.select(case.x, case.y, need="estimates", validation=held, **options)
 
     report = jaxmc.selection.audit(case.problem(), need="estimates")
     wrong = case.predictions(exact_scores(case)) != case.y
