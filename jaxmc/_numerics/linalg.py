@@ -46,10 +46,14 @@ def plus_identity(matrix: Array) -> Array:
 
 
 def geometric_series(ratio: Array, first: Array, doublings: int) -> Array:
-    """(I - ratio)⁻¹·first, from 2^doublings terms. Batched LAPACK calls can deadlock threads."""
+    """(I - ratio)⁻¹·first, from at most 2^doublings terms. Batched LAPACK calls can deadlock
+    threads."""
 
-    def double(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        total, power = state
-        return total + matmul(power, total), matmul(power, power)
+    def matters(state: tuple[Array, Array, Array]) -> Array:
+        return (state[2] < doublings) & (abs(state[1]) > jnp.finfo(ratio.dtype).eps).any()
 
-    return jax.lax.fori_loop(0, doublings, double, (first, ratio))[0]
+    def double(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        total, power, count = state
+        return total + matmul(power, total), matmul(power, power), count + 1
+
+    return jax.lax.while_loop(matters, double, (first, ratio, jnp.int32(0)))[0]

@@ -35,9 +35,9 @@ ROUGH_GAIN = 0.03
 _ROUND_GAIN = 1e-5
 _ROUND_STEPS, _MAX_STEPS = 100, 300
 _PAIRS, _LONGEST_REMEMBERED = 8, 2**20
-_CPU_LANES, _CPU_ENTRIES = 4, 2**22
-# Below this, most of a step is the dispatch of its operations, which lanes share.
-_SMALL_ENTRIES = 2**18
+# The lanes for a few removals and for many, by the entries of one. In a small problem most of a
+# step is the dispatch of its operations, which lanes share.
+_CPU_LANES = {2**18: (3, 16), 2**22: (1, 4), np.inf: (1, 1)}
 # The whole Hessian spares each refit about this many passes.
 _SPARED_PASSES = 10
 # With the blocks alone, a refit takes about this many.
@@ -100,9 +100,8 @@ def _count_lanes(problem: FlatProblem, count: int, threads: int) -> int:
     entries = 4 * problem.num_rows * problem.num_classes + 24 * int(np.prod(problem.params_shape))
     if not on_cpu(problem):
         return min(count_lanes(problem, entries), 4 ** int(np.ceil(np.log2(count) / 2)))
-    if entries <= _SMALL_ENTRIES:
-        return min(-(-count // threads), _CPU_LANES)
-    return _CPU_LANES if entries <= _CPU_ENTRIES and count >= 2 * _CPU_LANES * threads else 1
+    few, many = next(lanes for most, lanes in _CPU_LANES.items() if entries <= most)
+    return many if count >= 2 * many * threads else few
 
 
 class _Inverse(NamedTuple):
