@@ -13,6 +13,7 @@ from jaxmc._numerics.rounding import is_double
 from jaxmc.loo._driver import polish, solve_removals
 from jaxmc.loo._lanes import count_threads, in_chunks, on_cpu
 from jaxmc.loo._removals import Balls, Reader, Removals
+from jaxmc.loo._stages.sets._descent import set_ups_from
 from jaxmc.problems import FlatProblem
 from jaxmc.solvers import Solution
 
@@ -49,7 +50,8 @@ class Fits:
         """Brings the training rows' scores under the full fit to a tenth of this tolerance."""
         self._solution, full = polish(self.problem, self._solution, score_tol, None, None)
         self.screens = Screens.of(self.problem, self.new, full)
-        self._set_ups: dict[Any, Any] = {}
+        metric = self.screens.metric
+        self._set_ups = {} if metric is None else set_ups_from(self.problem, metric.inverse)
 
     @property
     def timed_out(self) -> bool:

@@ -124,7 +124,8 @@ def _screened(fits: Fits) -> tuple[np.ndarray, np.ndarray]:
         return _screen_chunk(problem, new, screens, rows, None if stepped else change[:, rows].T)
 
     for rows, (estimates, errors) in fits.screen(kernel):
-        change[:, rows], error[:, rows] = estimates.T, errors.T
+        span = slice(rows[0], rows[-1] + 1)
+        change[:, span], error[:, span] = estimates.T, errors.T
     idle = np.asarray(_is_idle(problem, screens.full))
     change[:, idle] = error[:, idle] = 0
     return change, error

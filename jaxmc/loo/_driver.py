@@ -148,7 +148,7 @@ def leave_out_quietly(
 
     if need == "predictions":
         score_tol = np.full_like(score_tol, np.inf)
-    method, max_steps = resolve(problem, solver, max_steps, in_groups)
+    method, max_steps = resolve(problem, solver, max_steps, far=in_groups)
     refits = need != "estimates"
     share_work = (solver is None or not refits) and bool(np.isfinite(solution.gap))
     estimates, deadline = not refits or max_seconds is not None, deadline if refits else np.inf
@@ -181,7 +181,7 @@ def polish(
     """The full solution, as precise as screening for this tolerance needs it. An ordinary fit
     is enough for estimates, and for the groups of a smooth loss, which screening seldom settles."""
     require_uniqueness(problem)
-    method, max_steps = resolve(problem, solver, max_steps, in_groups)
+    method, max_steps = resolve(problem, solver, max_steps, far=True)
     start = _loop.starting_point(problem, solution)
     require_convexity(solution is None or solution.status != int(Status.NOT_CONVEX))
     tol = np.array(_loop.default_tol(problem), problem.dtype)

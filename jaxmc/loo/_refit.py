@@ -57,11 +57,11 @@ def refit(
 
 
 def resolve(
-    problem: Problem, solver: Solver | None, max_steps: ArrayLike | None, in_groups: bool = False
+    problem: Problem, solver: Solver | None, max_steps: ArrayLike | None, far: bool = False
 ) -> tuple[Method, Array]:
-    """The method and its step cap. From a warm start, nothing beats a stored Hessian. But with a
-    smooth loss and few groups, the full fit from a cold start is much of the work."""
-    curved = problem.loss.provides("curvature") and not (in_groups and problem.loss.smooth)
+    """The method and its step cap. From a warm start, nothing beats a stored Hessian. But for a
+    smooth loss whose start may be `far` from its solution, the default is faster."""
+    curved = problem.loss.provides("curvature") and not (far and problem.loss.smooth)
     if solver is None and curved and isinstance(problem, FlatProblem) and can_store(problem):
         solver = Newton()
     return _loop.resolve(problem, solver, max_steps)

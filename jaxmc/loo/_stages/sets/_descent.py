@@ -129,8 +129,18 @@ def _invert(problem: FlatProblem, full: Certificate) -> tuple[ByClass, _Inverse]
     curvature = problem.loss.curvature(full.dual, full.dual, 1.0)
     hessian = plus_identity(_dense.data_hessian(problem, curvature, problem.row_costs))
     inverse = factor_solve(cholesky(hessian), jnp.eye(len(hessian), dtype=hessian.dtype))
+    return _in_single(problem, inverse)
+
+
+@jax.jit
+def _in_single(problem: FlatProblem, inverse: Array) -> tuple[ByClass, _Inverse]:
     data = ByClass(rounded(_dense.dense(problem), jnp.float32))
     return data, _Inverse(inverse.astype(jnp.float32))
+
+
+def set_ups_from(problem: FlatProblem, inverse: Array) -> dict[Any, Any]:
+    """Those of a run whose caller has already inverted the Hessian."""
+    return {_invert: _in_single(problem, inverse)}
 
 
 class _Lane(NamedTuple):
