@@ -77,19 +77,20 @@ def _peer_loop(
 
     rng, params = np.random.default_rng(0), np.asarray(loo.solution.params)
     loop = Loop(data, loss == "max_ent", C, params)
+    x, allowed = data.x[loo.rows], len(loo.rows) // 1000  # The peer too must be right on 99.9%.
     if need == "scores":
-        hard, allowed = _least(-loo.distance, loo.converged, _CHECKED), 0
+        hard = _least(-loo.distance, loo.converged, _CHECKED + allowed)
+        changed = np.ptp(x @ params - loo.scores, axis=1) > SCORE_TOL + loo.score_error
     else:
-        # The peer too must be right on 99.9% of the rows. It errs on the closest calls, and from a
-        # warm start on the changed predictions whose gradient is too small for it to take a step.
-        allowed, x = len(loo.rows) // 1000, data.x[loo.rows]
         leads = np.diff(np.sort(loo.scores)[:, -2:])[:, 0]
         hard = _least(leads, loo.converged, _CHECKED + 2 * allowed)
-        if loop.smooth:
-            changed = loo.converged & ((x @ params).argmax(1) != loo.prediction)
-            largest = scipy.sparse.csr_array(abs(x)).max(1).toarray().ravel()
-            gradients = largest * np.asarray(loo.solution.dual)[loo.rows].sum(1)
-            hard = list(dict.fromkeys([*_least(gradients, changed, allowed + 1), *hard]))
+        changed = (x @ params).argmax(1) != loo.prediction
+    if loop.smooth:
+        # From its warm start it also errs where the gradient is too small for it to take a step.
+        largest = scipy.sparse.csr_array(abs(x)).max(1).toarray().ravel()
+        gradients = largest * np.asarray(loo.solution.dual)[loo.rows].sum(1)
+        unmoved = _least(gradients, loo.converged & changed, allowed + 1)
+        hard = list(dict.fromkeys([*unmoved, *hard]))
 
     def trial(setting: peer.Setting) -> tuple[float, bool]:
         times, misses = [], 0
