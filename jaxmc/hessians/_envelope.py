@@ -97,7 +97,7 @@ class Envelope:
             kept = self._jacobian(outward) / outward
         kept = jnp.clip(jnp.nan_to_num(kept), 0, 1)
         self.beta = 1 / (self._stiffness * (1 - kept) + self._damping)
-        self._is_diagonal = problem.regularizer.entrywise
+        self._is_diagonal = problem.penalized.regularizer.entrywise
 
     def apply(self, problem: FlatProblem | None, direction: Array) -> Array:
         """The Hessian times a vector."""

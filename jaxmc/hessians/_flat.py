@@ -14,9 +14,10 @@ from jaxmc.features._dense import Dense
 from jaxmc.hessians import _dense, _lists, _preconditioners
 from jaxmc.hessians._base import Hessian
 from jaxmc.hessians._envelope import Envelope
+from jaxmc.hessians._free import FreeQuadratic
 from jaxmc.hessians._quadratic import Quadratic
 from jaxmc.losses._base import Curvature
-from jaxmc.problems import FlatProblem
+from jaxmc.problems import FlatProblem, FreeProblem
 
 # Conjugate gradients beat factorising above these many parameters.
 _SMOOTH_DIRECT_SIZE = 128
@@ -46,7 +47,7 @@ class FlatHessian(Hessian):
     """For a loss that is not smooth, it is that of the augmented Lagrangian at this `gain`."""
 
     problem: FlatProblem
-    quadratic: Quadratic | Envelope
+    quadratic: Quadratic | FreeQuadratic | Envelope
     curvature: Curvature
     gain: Array | float = 1.0
     moments: Array | None = None
@@ -55,9 +56,15 @@ class FlatHessian(Hessian):
     @classmethod
     def at(cls, problem: FlatProblem, vector: Array) -> Self:
         """The exact one of a smooth loss."""
+        quadratic: Quadratic | FreeQuadratic
+        if isinstance(problem, FreeProblem):
+            quadratic = FreeQuadratic.exact(problem, vector)
+        else:
+            quadratic = Quadratic.exact(problem, vector)
+        problem, vector = problem.for_solvers(vector)
         loss, violations = problem.row_loss, problem.violations(problem.features.scores(vector))
         curvature = loss.curvature(loss.maximizer(violations), violations, 1)
-        return cls(problem, Quadratic.exact(problem, vector), curvature)
+        return cls(problem, quadratic, curvature)
 
     def times(self, vector: Array) -> Array:
         return self.quadratic.apply(self.problem, vector) + self.data_times(vector)
@@ -82,7 +89,7 @@ class FlatHessian(Hessian):
     def preconditioner(self) -> Callable[[Array], Array]:
         costs = self.gain * self.problem.row_costs
         arguments = self.quadratic.beta, self.curvature, costs, self.moments
-        return _preconditioners.by_features(self.problem, *arguments)
+        return _preconditioners.by_features(self.problem.penalized, *arguments)
 
     def inner(self, first: Array, second: Array) -> Array:
         return self.problem.features.inner(first, second).sum()

@@ -26,7 +26,9 @@ _BLOCK_ENTRIES = 2**24
 
 
 def make_model(problem: FlatProblem, solution: Solution) -> Model:
-    params, support = fitted_params(problem, solution), None
+    params, support, offset = fitted_params(problem, solution), None, None
+    if problem.free:
+        params, offset = params[:-1], params[-1]
     if isinstance(problem.features, Gram):
         support, params = find_support(problem.features, params)
     return Model(
@@ -36,6 +38,7 @@ def make_model(problem: FlatProblem, solution: Solution) -> Model:
         labels=problem.class_labels,
         support=support,
         feature_names=problem.feature_names,
+        offset=offset,
     )
 
 

@@ -25,8 +25,8 @@ class Model:
     """A fitted model, as a pytree.
 
     Attributes:
-        params: (d, c); with an intercept, its last row is the constant feature's. For a kernel,
-            (s, c): the coefficients of the support vectors. For candidate lists, (d,).
+        params: (d, c); with a penalised intercept, its last row is the constant feature's. For a
+            kernel, (s, c): the coefficients of the support vectors. For candidate lists, (d,).
         loss: the loss that was minimised.
         cost_sensitive: whether costs other than 1 may have shaped the fit.
         scaling: applied to inputs before `params`, or None.
@@ -34,7 +34,7 @@ class Model:
         index_base: the LIBSVM index of the first feature, or None.
         support: the kernel and its support vectors; None for a linear model.
         feature_names: the name of each raw feature, by which a data frame is matched; or None.
-        offset: (c,), added to the scores; or None.
+        offset: (c,), added to the scores, as a free intercept is; or None.
     """
 
     params: jax.Array | np.ndarray

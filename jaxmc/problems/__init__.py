@@ -10,12 +10,14 @@ from jaxmc.problems.chain import Chain
 from jaxmc.problems.chain._problem import ChainProblem
 from jaxmc.problems.flat._beta_form import optimal_beta, partial_dual_objective, representer
 from jaxmc.problems.flat._problem import FlatProblem
+from jaxmc.problems.intercept._problem import FreeProblem
 
 __all__ = [
     "Certificate",
     "Chain",
     "ChainProblem",
     "FlatProblem",
+    "FreeProblem",
     "Problem",
     "Reading",
     "as_classes",

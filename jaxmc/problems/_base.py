@@ -73,6 +73,20 @@ class Problem(abc.ABC):
         return type(self.regularizer) is Euclidean
 
     @property
+    def free(self) -> bool:
+        """Whether the last row of the parameters is an intercept without a penalty."""
+        return False
+
+    @property
+    def penalized(self) -> "Problem":
+        """The problem in which such an intercept is penalised like any coefficient."""
+        return self
+
+    def for_solvers(self, params: Array) -> tuple[Self, Array]:
+        """The problem and the start that a solver is given."""
+        return self, params
+
+    @property
     def row_costs(self) -> Array:
         """C·s_i: the weights of the losses in P/lam.
 

@@ -5,7 +5,7 @@ Gaps here are in units of P/lam, and distances are in the regulariser's norm.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -23,6 +23,18 @@ class Imbalance(NamedTuple):
     gap: Array
     """A bound on R(W) + R*(V) - ⟨W, V⟩, less the part ½Σβ_j‖residual_j‖²."""
     modulus: Array
+
+
+class Enclosure(NamedTuple):
+    """What a free intercept adds to a certificate, whose modulus is then 0."""
+
+    radius: Array
+    """A bound on the Euclidean distance of all parameters from an exact solution. It comes from
+    the curvature of the data, so it says nothing of a problem with fewer rows."""
+    slope: Array
+    """For maxent and ½‖W‖², a bound on the length of the gradient of P/lam."""
+    framed: tuple[Any, Array] | None = None
+    """A `Frame`, and the radius in its coordinates, which bounds scores more tightly."""
 
 
 class Certificate(NamedTuple):
@@ -45,6 +57,7 @@ class Certificate(NamedTuple):
     """Roughly the part of the last two that allows for rounding. It only decides when to stop."""
     convex: Array
     """False if the loss, regulariser or kernel showed itself not to be. Nothing is proved."""
+    enclosure: Enclosure | None = None
 
     @classmethod
     def blank(cls, problem: Problem) -> Self:
@@ -54,7 +67,9 @@ class Certificate(NamedTuple):
             for shape in (problem.params_shape, problem.dual_shape, ())
         )
         imbalance = None if problem.euclidean else Imbalance(zero, zero)
-        return cls(params, dual, zero, params, zero, zero, zero, imbalance, zero, jnp.array(False))
+        blank = cls(params, dual, zero, params, zero, zero, zero, imbalance, zero, jnp.array(False))
+        unknown = zero + jnp.inf
+        return blank._replace(enclosure=Enclosure(unknown, unknown)) if problem.free else blank
 
     @classmethod
     def estimate(cls, problem: Problem, params: Array, value: Array, gap: Array) -> Self:
@@ -103,6 +118,8 @@ class Certificate(NamedTuple):
         With `removed` = ‖φ(x_k) ⊗ α_k‖_{2,p*} it bounds the distance to the solution without row
         k: from `center` - φ(x_k) ⊗ α_k/2 for R = ½‖W‖², and otherwise from `center`.
         """
+        if self.enclosure is not None:
+            return jnp.where(jnp.asarray(removed) == 0, self.enclosure.radius, jnp.inf)
         if self.imbalance is None:
             half = (self.residual_norm + self.residual_error + removed) / 2
             return jnp.sqrt(self.loss_gap + half**2) + self.residual_error / 2

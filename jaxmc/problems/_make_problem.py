@@ -1,7 +1,7 @@
 """The one entry for every kind of problem."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -26,6 +26,7 @@ def make_problem(
     norm_order: ArrayLike = 2.0,
     regularizer: Regularizer | None = None,
     kernel: Kernel | Callable[[Array, Array], ArrayLike] | None = None,
+    intercept: Literal[False, "free"] = False,
     weights: Any = None,
     mask: Any = None,
     cost: Any = None,
@@ -38,7 +39,7 @@ def make_problem(
     Args:
         x: (n, d) features. A SciPy sparse matrix stays sparse, unless a third of its entries are
             not zero or there is a kernel. float32 data is solved in float32, and other data in
-            float64 if JAX has it enabled. No intercept is added. Or `Candidates`, or a `Chain`.
+            float64 if JAX has it enabled. Or `Candidates`, or a `Chain`.
         y: (n,) integer labels from 0, or text, whose sorted values become the classes; for
             `Candidates`, each list's chosen position; for a `Chain`, (n, T) padded label sequences.
         loss: an object such as `MaxHinge()` or `MaxEnt(scale, margin)`.
@@ -49,6 +50,8 @@ def make_problem(
         regularizer: another R in place of that, such as `jaxmc.regularizers.ElasticNet(0.5)`.
         kernel: one of `jaxmc.kernels`, or a positive semidefinite function of two rows. With
             `Precomputed()`, `x` is the (n, n) Gram matrix. By default φ(x) = x.
+        intercept: "free" adds an intercept that is not penalised, as the last row of the
+            parameters. By default there is none. For a penalised one, give `x` a constant column.
         weights: (n,) non-negative weights of the rows.
         mask: the candidates GEN(x), broadcast to (n, c). Each row's label must be one.
         cost: non-negative costs Δ, broadcast to (n, c); by default 1.
@@ -67,6 +70,11 @@ def make_problem(
     """
     if isinstance(y, Chain):
         raise ValueError("a Chain holds the tokens, so it must be x, the first argument")
+    if not (intercept is False or (isinstance(intercept, str) and intercept == "free")):
+        raise ValueError(
+            f'intercept must be False or "free", but got {intercept!r}. For a penalised intercept, '
+            "give x a constant column, or use jaxmc.kernels.WithIntercept"
+        )
     kind: Any = sequences if isinstance(x, Chain) else rows
     return kind.make_problem(
         x,
@@ -76,6 +84,7 @@ def make_problem(
         lam=lam,
         C=C,
         kernel=kernel,
+        intercept=intercept or None,
         weights=weights,
         mask=mask,
         cost=cost,

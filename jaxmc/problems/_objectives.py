@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 
 from jaxmc.problems._base import Problem
 from jaxmc.problems.flat._problem import FlatProblem
+from jaxmc.problems.intercept._problem import FreeProblem
 
 
 def primal_objective(problem: Problem, params: ArrayLike) -> Array:
@@ -37,4 +38,6 @@ def project_dual(problem: Problem, dual: ArrayLike) -> Array:
             "the dual of label sequences has no projection: it is a distribution over all "
             "labellings, which is stored by its parameters or by a few of its edges"
         )
+    if isinstance(problem, FreeProblem):
+        problem.refuse_dual("project_dual")
     return problem.row_loss.project(problem.on_rivals(problem.as_dual(dual), -jnp.inf))

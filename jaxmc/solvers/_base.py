@@ -126,11 +126,18 @@ class DualSolver(FlatSolver):
 
     def require(self, problem: Any) -> None:
         super().require(problem)
+        require_penalized(self, problem)
         if not problem.loss.has_dual:
             raise ValueError(
                 f"{type(self).__name__} needs a dual, which {type(problem.loss).__name__} lacks: "
                 "use Newton() or Primal(optimizer)"
             )
+
+
+def require_penalized(solver: Solver, problem: FlatProblem) -> None:
+    """Refuses a free intercept, for a solver that cannot keep its dual balanced."""
+    if problem.free:
+        raise ValueError(f"{type(solver).__name__} takes no free intercept: use Newton()")
 
 
 def select(condition: Array, chosen: Any, other: Any) -> Any:

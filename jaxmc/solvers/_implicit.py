@@ -17,7 +17,7 @@ from jax import Array
 from jaxmc import hessians
 from jaxmc._inputs import is_traced
 from jaxmc._numerics.rounding import root, sum_products
-from jaxmc.problems import FlatProblem, Problem
+from jaxmc.problems import FlatProblem, FreeProblem, Problem
 from jaxmc.regularizers._block_norm import block_norm
 from jaxmc.solvers._base import Solution
 
@@ -33,9 +33,9 @@ def _obstacle(problem: Problem) -> str | None:
             f"{type(problem.loss).__name__} is not smooth, so its solution has kinks and no "
             "Hessian. Use MaxEnt, which tends to the max hinge at margin 1 and a large scale"
         )
-    if not problem.block_normed:
+    if not problem.penalized.block_normed:
         return (
-            f"{type(problem.regularizer).__name__} may have kinks, and only the block norm is "
+            f"{type(problem.penalized.regularizer).__name__} may have kinks, and only the block norm is "
             "known to have a Hessian. Use norm_order in place of regularizer"
         )
     if not is_traced(problem.norm_order) and np.asarray(problem.norm_order) == 1:
@@ -63,6 +63,10 @@ def _attach_jvp(obstacle: str | None, primals: Any, tangents: Any) -> tuple[Solu
 @jax.jit
 def _changes(problem: Problem, params: Array, tangent: Problem) -> tuple[Array, Array, Array]:
     """Those of the parameters, the dual and the objective."""
+    if isinstance(problem, FreeProblem) and problem.framed(params)[0] is not problem:
+        (framed, params), (moved, _) = jax.jvp(lambda p: p.framed(params), (problem,), (tangent,))
+        change, *others = _changes(framed, params, moved)
+        return framed.frame.outward_change(change), *others
     push = jax.jvp(lambda problem: problem.stationarity(params), (problem,), (tangent,))[1]
     change = jax.lax.custom_linear_solve(
         lambda change: jax.jvp(problem.stationarity, (params,), (change,))[1],
@@ -83,7 +87,7 @@ def _inverses(problem: Problem, params: Array) -> tuple[Callable, Callable]:
     def solve(_: Any, right: Array) -> Array:
         hessian = hessians.at(problem, features.lift(params))
         solution = features.lower(hessian.solve_closely(features.lift(right)))
-        return jnp.where(problem.regularizer.modulus > 0, solution, jnp.nan)
+        return jnp.where(problem.penalized.regularizer.modulus > 0, solution, jnp.nan)
 
     if not (isinstance(problem, FlatProblem) and features.implicit):
         return solve, solve

@@ -20,10 +20,11 @@ from jaxmc import hessians
 from jaxmc._numerics.rounding import root
 from jaxmc._numerics.serial import when
 from jaxmc.hessians._envelope import Envelope, Splitting
+from jaxmc.hessians._free import FreeQuadratic
 from jaxmc.hessians._preconditioners import mean_moments, uses_moments
 from jaxmc.hessians._quadratic import Quadratic
 from jaxmc.losses._base import Curvature
-from jaxmc.problems import FlatProblem
+from jaxmc.problems import FlatProblem, FreeProblem
 from jaxmc.solvers._base import FlatSolver, select
 
 _GAIN_GROWTH = 3.0
@@ -31,6 +32,8 @@ _GAIN_GROWTH = 3.0
 _MOMENTS_LIFE = 3
 _MAX_SEARCH_STEPS = 40
 _MAX_EXCESS = 1e3
+
+_Model = Quadratic | FreeQuadratic | Envelope
 
 
 class _State(NamedTuple):
@@ -69,10 +72,10 @@ class Newton(FlatSolver):
     def init(self, problem: FlatProblem, params: Array, dual: Array) -> _State:
         vector = problem.features.lift(params)
         violations = problem.violations(problem.features.scores(vector))
-        splitting = None if problem.block_normed else Splitting.start(problem, vector, dual)
+        splitting = None if problem.penalized.block_normed else Splitting.start(problem, vector, dual)
         if problem.loss.smooth:
             state = _State(vector, dual, violations, dual, jnp.ones((), problem.dtype), splitting)
-            if hessians.is_factorised(problem) or not uses_moments(problem):
+            if hessians.is_factorised(problem) or not uses_moments(problem.penalized):
                 return state
             moments = jnp.zeros((problem.features.width,) * 2, problem.dtype)
             return state._replace(moments=moments, steps=jnp.int32(0))
@@ -110,7 +113,7 @@ class Newton(FlatSolver):
             dual=dual,
             point=state.point + length * state.gain * change,
         )
-        return state if loss.smooth and problem.block_normed else _next_round(problem, state)
+        return state if loss.smooth and state.splitting is None else _next_round(problem, state)
 
     def propose(self, problem: FlatProblem, state: _State) -> tuple[Array, Array]:
         split = state.vector
@@ -122,15 +125,17 @@ class Newton(FlatSolver):
         return params, state.dual
 
 
-def _model(problem: FlatProblem, state: _State, dual_vector: Array) -> Quadratic | Envelope:
-    if state.splitting is None:
-        return Quadratic.at(problem, state.vector, dual_vector)
-    return Envelope(problem, state.splitting, state.vector)
+def _model(problem: FlatProblem, state: _State, dual_vector: Array) -> _Model:
+    if state.splitting is not None:
+        return Envelope(problem, state.splitting, state.vector)
+    if isinstance(problem, FreeProblem):
+        return FreeQuadratic.at(problem, state.vector, dual_vector)
+    return Quadratic.at(problem, state.vector, dual_vector)
 
 
 def _solve(
     problem: FlatProblem,
-    quadratic: Quadratic | Envelope,
+    quadratic: _Model,
     state: _State,
     curvature: Curvature,
     gradient: Array,

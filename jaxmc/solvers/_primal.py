@@ -11,7 +11,7 @@ from jax import Array
 from jaxmc.problems import FlatProblem, Problem
 from jaxmc.solvers import _optax
 from jaxmc.solvers._alternating import Alternating
-from jaxmc.solvers._base import Solver, select
+from jaxmc.solvers._base import Solver, require_penalized, select
 from jaxmc.solvers._chain._frank_wolfe import FrankWolfe
 
 
@@ -45,12 +45,14 @@ class Primal(Solver):
     check_every: ClassVar[int] = 10
     default_max_steps: ClassVar[int] = 10_000
 
-    def require(self, problem: object) -> None:
+    def require(self, problem: Any) -> None:
         if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
             raise ValueError(
                 "Primal needs an optax optimiser such as optax.adam(1e-2), "
                 f"but got {self.optimizer!r}"
             )
+        if not problem.loss.smooth:
+            require_penalized(self, problem)
 
     def init(self, problem: Problem, params: Array, dual: Array) -> _State:
         companion = _companion(problem)

@@ -36,6 +36,11 @@ def require_shardable(problem: Any, solver: Solver | None) -> None:
             f"a fit with {kind} cannot be sharded: dense features, sparse features and candidate "
             "lists can. Run it on one device."
         )
+    if problem.free:
+        raise ValueError(
+            "a fit with a free intercept cannot be sharded. Run it on one device, or penalise the "
+            "intercept."
+        )
     if not isinstance(solver, Newton | DualAscent | Alternating | Primal | None):
         raise ValueError(
             f"{type(solver).__name__} cannot be sharded: use a full-batch solver, which is Newton "

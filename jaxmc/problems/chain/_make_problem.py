@@ -22,6 +22,7 @@ from jaxmc.regularizers._block_norm import has_beta_form
 _HAMMING = "the cost of a labelling is always the number of its wrong labels"
 _REFUSED = {
     "kernel": "their emission and transition features are explicit",
+    "intercept": "give each token a constant feature, which is penalised",
     "mask": "every labelling is a candidate in training. predict and probabilities take one",
     "cost": _HAMMING,
     "class_cost": _HAMMING,

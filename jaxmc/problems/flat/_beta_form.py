@@ -54,6 +54,8 @@ def optimal_beta(problem: Problem, params: ArrayLike) -> Array:
 
 
 def _with_blocks(problem: Problem) -> FlatProblem:
+    if problem.free:
+        problem.require_strong_convexity("the β form", "")
     if not problem.block_normed:
         raise ValueError(
             f"{type(problem.regularizer).__name__} has no β form: only the block norm is a least "

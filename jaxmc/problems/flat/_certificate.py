@@ -26,7 +26,7 @@ _LEEWAY = 16
 _LEAST_MODULUS = 0.01
 
 
-class _LossTerms(NamedTuple):
+class LossTerms(NamedTuple):
     """The loss's side of a certificate."""
 
     dual: Array
@@ -50,7 +50,7 @@ def certify(problem: FlatProblem, params: Array, dual: Array, paired: bool = Fal
     if not problem.loss.smooth:
         return _certify(problem, params, dual)
     if paired and is_double(problem.dtype):
-        return _certify(problem, params, dual, near_floor=_at_maximizer)
+        return _certify(problem, params, dual, near_floor=at_maximizer)
     return _certify(problem, params, None)
 
 
@@ -116,19 +116,19 @@ def _certify(
     problem: FlatProblem,
     params: Array,
     dual: Array | None,
-    near_floor: Callable[[FlatProblem, Array, Array], _LossTerms] | None = None,
+    near_floor: Callable[[FlatProblem, Array, Array], LossTerms] | None = None,
     may_scale: bool = True,
 ) -> Certificate:
     scores = problem.features.bounded_scores(params)
     violations, error = bounded_violations(problem, scores)
     if dual is None:
-        terms = _at_maximizer(problem, violations, error)
+        terms = at_maximizer(problem, violations, error)
         if not (problem.block_normed or is_double(problem.dtype)) and problem.loss.has_dual:
             # Without a modulus the maximiser's own error counts in full, and not by its square.
             flat = jnp.asarray(problem.regularizer.modulus < _LEAST_MODULUS)
-            terms = when(flat, lambda t: _at_dual(problem, violations, error, t.dual), terms)
+            terms = when(flat, lambda t: at_dual(problem, violations, error, t.dual), terms)
     else:
-        terms = _at_dual(problem, violations, error, dual)
+        terms = at_dual(problem, violations, error, dual)
     if near_floor is not None:
         near = terms.gap <= 1000 * terms.allowance
         terms = when(near, lambda _: near_floor(problem, violations, error), terms)
@@ -143,7 +143,7 @@ def _certify(
     roundings = problem.num_rows + 3 * row_roundings(problem.num_classes)
     total = (1 + gamma(roundings, problem.dtype)) * (problem.row_costs * highest).sum()
     total += underflow(problem.num_rows, problem.dtype)
-    vector, vector_error = _dual_params(problem, terms)
+    vector, vector_error = bounded_dual_params(problem, terms)
     side = penalty_gap(problem, params, scores, vector, vector_error, terms.gap, total, may_scale)
     zero = jnp.zeros((), problem.dtype)
     return Certificate(
@@ -161,14 +161,14 @@ def _certify(
 
 
 def _by_residual(
-    problem: FlatProblem, params: Array, scores: Product, terms: _LossTerms, losses: Array
+    problem: FlatProblem, params: Array, scores: Product, terms: LossTerms, losses: Array
 ) -> Certificate:
     """For a block norm, whose part of the gap has a form that does not cancel with a kernel too."""
     features, regularizer, dtype = problem.features, block_norm(problem.regularizer), problem.dtype
     lengths, length_errors = features.bounded_lengths(params, scores)
     beta = regularizer.beta(lengths)
 
-    dual_params, dual_error = _dual_params(problem, terms)
+    dual_params, dual_error = bounded_dual_params(problem, terms)
     residual = params / beta - dual_params
     # This covers the division, the subtraction, and that of `Certificate.center`.
     sizes = features.magnitude(params / jnp.sqrt(beta)) + features.magnitude(dual_params)
@@ -197,20 +197,20 @@ def _by_residual(
     )
 
 
-def _at_maximizer(problem: FlatProblem, violations: Array, error: Array) -> _LossTerms:
+def at_maximizer(problem: FlatProblem, violations: Array, error: Array) -> LossTerms:
     loss, zero = problem.row_loss, jnp.zeros((), problem.dtype)
     dual = loss.maximizer(violations)
     if not loss.provides("maximizer_error"):
-        return _at_dual(problem, violations, error, dual)
+        return at_dual(problem, violations, error, dual)
     convex = (loss.looks_convex(violations, dual) | (problem.weights == 0)).all()
-    return _LossTerms(dual, loss.maximizer_error(violations, dual, error), zero, zero, convex)
+    return LossTerms(dual, loss.maximizer_error(violations, dual, error), zero, zero, convex)
 
 
-def _at_dual(problem: FlatProblem, violations: Array, error: Array, dual: Array) -> _LossTerms:
+def at_dual(problem: FlatProblem, violations: Array, error: Array, dual: Array) -> LossTerms:
     costs, dual = problem.row_costs, problem.feasible(dual)
     rows = RowGaps.of(problem.row_loss, violations, error, dual)
     gaps = jnp.maximum(rows.computed, 0) + rows.allowance
-    return _LossTerms(
+    return LossTerms(
         dual,
         dual_error=rows.dual_error,
         gap=(1 + gamma(problem.num_rows + 16, problem.dtype)) * (costs * gaps).sum(),
@@ -219,7 +219,7 @@ def _at_dual(problem: FlatProblem, violations: Array, error: Array, dual: Array)
     )
 
 
-def _dual_params(problem: FlatProblem, terms: _LossTerms) -> tuple[Array, Array]:
+def bounded_dual_params(problem: FlatProblem, terms: LossTerms) -> tuple[Array, Array]:
     """The parameters of V(a), and a bound on the Euclidean norm of their error."""
     features, dtype = problem.features, problem.dtype
     params, error = features.bounded_combine(problem.coefficients(terms.dual))

@@ -15,6 +15,8 @@ from jaxmc.losses import Loss
 from jaxmc.problems._arguments import count_classes, is_euclidean, lam_of, warn_of_empty_classes
 from jaxmc.problems._labels import as_classes, text_labels
 from jaxmc.problems.flat._problem import FlatProblem, require_pairing
+from jaxmc.problems.intercept import _arguments as free
+from jaxmc.problems.intercept._problem import FreeProblem
 from jaxmc.regularizers import Regularizer
 from jaxmc.regularizers._block_norm import has_beta_form
 
@@ -28,6 +30,7 @@ def make_problem(
     lam: Any,
     C: Any,
     kernel: Any,
+    intercept: str | None,
     weights: Any,
     mask: Any,
     cost: Any,
@@ -46,7 +49,7 @@ def make_problem(
     rows = _names.frames(x=x, mask=x.mask if joint else mask, cost=cost)
     _names.warn_of_row_order(**rows, y=y, weights=weights)
     if joint:
-        _refuse_class_blocks(loss, regularizer, kernel=kernel, mask=mask, class_cost=class_cost)
+        _refuse_class_blocks(loss, regularizer, kernel=kernel, intercept=intercept, mask=mask, class_cost=class_cost)
         x, mask = as_lists(x)
         num_classes = _count_places(mask, num_classes)
         cost = None if cost is None else padded_costs(cost, mask)
@@ -92,10 +95,13 @@ def make_problem(
             f"{type(loss).__name__} takes no mask: with one, a misclassified row can have zero "
             "loss. Every other loss takes a mask."
         )
-    if is_inferred:
+    if intercept:
+        free.require_optimum(kernel, labels, weights, mask)
+        x = free.with_constant(x)
+    elif is_inferred:
         warn_of_empty_classes(labels, num_classes)
 
-    return FlatProblem(
+    return (FreeProblem if intercept else FlatProblem)(
         features=make_joint(x, mask) if joint else make_features(x, kernel, gram_budget),
         labels=jax.device_put(labels),
         weights=jax.device_put(weights),
@@ -124,6 +130,7 @@ def _refuse_class_blocks(loss: Loss, regularizer: Regularizer, **options: Any) -
         raise ValueError(f"candidate lists need {needed}: {reason} to take a norm over.")
     advice = {
         "kernel": "their joint features are explicit",
+        "intercept": "it would cancel in every list",
         "mask": "give it to Candidates(features, mask)",
         "class_cost": "a position in a list is no class, so give each candidate's in cost",
     }

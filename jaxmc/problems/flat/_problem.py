@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 
 from jaxmc._numerics.pytree import HOST_ONLY, register_variant
-from jaxmc._numerics.rounding import gamma, root, row_roundings, sum_products, underflow
+from jaxmc._numerics.rounding import Product, gamma, root, row_roundings, sum_products, underflow
 from jaxmc._part import is_own, validated
 from jaxmc.checks._loss import check_loss, reads_costs
 from jaxmc.checks._regularizer import check_regularizer
@@ -99,6 +99,10 @@ class FlatProblem(Problem):
     def row_loss(self) -> Loss:
         """The loss as a function of `violations`."""
         return self.loss.with_cost(self.cost)
+
+    @property
+    def penalized(self) -> "FlatProblem":
+        return self
 
     @property
     def params_shape(self) -> tuple[int, ...]:
@@ -193,10 +197,14 @@ class FlatProblem(Problem):
         self, rows: Array, center: Array, radius: Array, moved: Array | None = None
     ) -> Reading:
         """`read` of many rows, in one product."""
-        scores = self.features.bounded_scores(center, rows)
+        scores = self.bounded_scores(center, rows)
         rounding = 2 * scores.error + gamma(4, self.dtype) * scores.size
         moved = radius * self.reach[rows] if moved is None else moved
         return Reading(scores.value, self.widen(moved + rounding), {})
+
+    def bounded_scores(self, params: Array, rows: Array | None = None) -> Product:
+        """The scores of all rows, or of the given ones."""
+        return self.features.bounded_scores(params, rows)
 
     def is_certified(self, rows: Any, reading: Reading, xp: ModuleType = jnp) -> Any:
         """The best candidate must lead the second by more than any difference can be off."""

@@ -19,7 +19,7 @@ from jaxmc.problems import Certificate, FlatProblem
 from jaxmc.regularizers._block_norm import block_norm
 from jaxmc.solvers._alternating import first_beta, loss_gap
 from jaxmc.solvers._ascent import own_curvatures
-from jaxmc.solvers._base import FlatSolver, Goal
+from jaxmc.solvers._base import FlatSolver, Goal, require_penalized
 from jaxmc.solvers._coordinate_ascent import _entropy_pass, _hinge_passes
 from jaxmc.solvers._coordinate_ascent._hinge_step import Hinges, Setting, to_shifts
 
@@ -69,6 +69,7 @@ class CoordinateAscent(FlatSolver):
 
     def require(self, problem: FlatProblem) -> None:
         super().require(problem)
+        require_penalized(self, problem)
         if not self.takes(problem):
             raise ValueError(
                 "CoordinateAscent needs MaxHinge, SumHinge or MaxEnt, and no kernel, with the "
