@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from benchmarks.datasets import DENSE, EMBEDDINGS, TEXT, Shape
+from benchmarks.datasets import DENSE, EMBEDDINGS, TEXT, UNSCALED, Shape
 
 
 class Case(NamedTuple):
@@ -140,6 +140,14 @@ NEW_ROWS = {
     ]
     for data, C in [("digits", 1.0), ("letter", 1.0), ("banking77_minilm", 30.0)]
 }
+INTERCEPT = {
+    f"intercept-{job}-{data.removesuffix('_unscaled')}": Case(data, *call)
+    for job, call in {
+        "fit": ("fits.against_peer", {"loss": "max_ent", "C": 1.0, "intercept": "free"}),
+        "loo": ("leave_one_out.against_penalized", {}),
+    }.items()
+    for data in UNSCALED
+}
 ALL = FITS | VARIANTS | LARGE | SCALING | RECOMPILATION | DENSE_LEAVE_ONE_OUT | NORMS_AND_KERNELS
 ALL |= ELASTIC_NET | CHAINS | OWN_DATA | PROBES
-ALL |= NEW_ROWS | GROUPS
+ALL |= INTERCEPT | NEW_ROWS | GROUPS

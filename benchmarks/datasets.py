@@ -12,6 +12,7 @@ import scipy.sparse
 DENSE = ("digits", "letter", "usps", "mnist5k", "leaves100")
 CHAINS = ("ocr_letters",)
 EMBEDDINGS = ("banking77_minilm", "clinc150_minilm")
+UNSCALED = ("glass_unscaled", "vowel_unscaled", "letter_unscaled")
 TEXT = ("banking77", "clinc150", "news20bydate")
 
 
@@ -29,6 +30,9 @@ class Data(NamedTuple):
 
 def file_name(name: str) -> str:
     """The file without which a set is not available."""
+    if name in UNSCALED:
+        name = name.removesuffix("_unscaled")
+        return f"{name}.{'all' if name == 'glass' else 'train'}.svm.xz"
     return f"{name}.npz" if name in CHAINS + EMBEDDINGS else f"{name}.train.svm.xz"
 
 
@@ -39,7 +43,7 @@ def is_available(name: str | None, folder: Path | None) -> bool:
 
 @functools.cache
 def load(name: str, folder: Path | None) -> Data:
-    """Text as it is; embeddings in rows of unit length; digits over 16; the rest standardised by
+    """Text and the unscaled sets as they are; embeddings in rows of unit length; digits over 16; the rest standardised by
     their training rows, and over √d."""
     from sklearn.datasets import load_digits, load_svmlight_files
 
@@ -51,6 +55,10 @@ def load(name: str, folder: Path | None) -> Data:
     if name in EMBEDDINGS:
         with np.load(Path(folder or ".") / file_name(name)) as archive:
             return Data(_unit_rows(archive["x"].astype(float)), archive["y"].astype(int))
+    if name in UNSCALED:
+        text = lzma.decompress((Path(folder or ".") / file_name(name)).read_bytes())
+        x, y = load_svmlight_files([io.BytesIO(text)])
+        return Data(x.toarray(), np.unique(y, return_inverse=True)[1])
     paths = [Path(folder or ".") / f"{name}.{part}.svm.xz" for part in ("train", "test")]
     texts = [lzma.decompress(path.read_bytes()) for path in paths if path.is_file()]
     x, y, *test = load_svmlight_files([io.BytesIO(text) for text in texts])

@@ -22,12 +22,13 @@ _MAX_CHOLESKY_SIZE = 3000
 
 
 class Setting(NamedTuple):
-    """A solver, its tolerance, its BLAS threads and its penalty."""
+    """A solver, its tolerance, its BLAS threads, its penalty and whether it has an intercept."""
 
     solver: str
     tol: float
     threads: int = 1
     l1_ratio: float = 0
+    intercept: bool = False
 
     def __str__(self) -> str:
         return f"{self.solver}, tol {self.tol:.2g}, {self.threads} thread(s)"
@@ -42,16 +43,17 @@ def batch_solvers(x: Any, y: np.ndarray) -> list[str]:
 def fit(
     setting: Setting, x: Any, y: np.ndarray, C: float = 1.0, start: np.ndarray | None = None
 ) -> Timed:
-    """The (d, c) parameters. Logistic regression is warm-started from `start`."""
+    """The (d, c) parameters, and then any intercept. Logistic regression is warm-started from `start`."""
     model = make_model(setting, C)
     if start is not None:
         model.warm_start, model.coef_ = True, start.T.copy()
     with running(setting):
-        return timed(lambda: model.fit(x, y).coef_.T)
+        seconds, params = timed(lambda: model.fit(x, y).coef_.T)
+    return Timed(seconds, np.vstack([params, model.intercept_]) if setting.intercept else params)
 
 
 def make_model(setting: Setting, C: float) -> Any:
-    options = {"C": C, "fit_intercept": False, "tol": setting.tol, "max_iter": 100_000}
+    options = {"C": C, "fit_intercept": setting.intercept, "tol": setting.tol, "max_iter": 100_000}
     if setting.solver == "liblinear":
         return LinearSVC(multi_class="crammer_singer", random_state=0, **options)
     options |= {"l1_ratio": setting.l1_ratio} if setting.l1_ratio else {}

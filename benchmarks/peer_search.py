@@ -28,6 +28,9 @@ class Trial(NamedTuple):
 def finalists(task: Task) -> list[Trial]:
     """The fastest accurate trial, and any that are about as fast."""
     smooth = [*peer.batch_solvers(task.data.x, task.data.y), "sag", "saga"]
+    if task.intercept:
+        # On unscaled columns the first-order solvers are slow, and a fast rival cuts them short.
+        smooth.sort(key="newton-cholesky".__ne__)
     found: list[Trial] = []
     best = math.inf
     for solver in smooth if task.loss == "max_ent" else ["liblinear"]:
@@ -94,7 +97,7 @@ def _climb(
     def attempt(rung: int) -> Trial:
         send(rung)
         tol = 10 ** (-rung / _rungs_per_decade(solver))
-        setting = peer.Setting(solver, tol, threads, task.l1_ratio)
+        setting = peer.Setting(solver, tol, threads, task.l1_ratio, task.intercept)
         seconds, params = peer.fit(setting, task.data.x, task.data.y, task.C)
         trial = Trial(setting, rung, seconds, task.excess(params))
         send(trial)

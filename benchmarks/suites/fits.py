@@ -17,8 +17,8 @@ from benchmarks.table import Row
 from benchmarks.timing import Effort, in_turns, later_calls
 
 
-def against_peer(data: Data, effort: Effort, loss: str, C: float) -> Row:
-    fit = functools.partial(ours.fit, data, loss, ours.TOL[loss], C=C)
+def against_peer(data: Data, effort: Effort, loss: str, C: float, intercept: Any = False) -> Row:
+    fit = functools.partial(ours.fit, data, loss, ours.TOL[loss], C=C, intercept=intercept)
     first, solution = fit()
     peak = memory.peak_bytes()
     task, notes = _judge(data, loss, C, solution, tighter=100)
@@ -85,9 +85,10 @@ def _judge(
 ) -> tuple[Task, str]:
     """Brackets the optimum by a tighter fit, and checks `solution` as the peer will be checked."""
     tol = ours.TOL[loss]
-    problem = ours.make_problem(data, loss, C, **_penalty(l1_ratio))
+    intercept = len(solution.params) > data.x.shape[1]
+    problem = ours.make_problem(data, loss, C, intercept=intercept and "free", **_penalty(l1_ratio))
     tight = jaxmc.solve(problem, tol=tol / tighter, init=solution)
-    task = Task(data, loss, C, tol, float(tight.dual_value), l1_ratio)
+    task = Task(data, loss, C, tol, float(tight.dual_value), l1_ratio, intercept)
     if not 0 <= (width := task.excess(np.asarray(tight.params))) <= 1.01 * tol / 10:
         raise RuntimeError(f"the tighter fit brackets the optimum only to {width:.1e}")
     params = np.asarray(solution.params)

@@ -13,7 +13,7 @@ import jaxmc
 from benchmarks import memory, ours
 from benchmarks.datasets import Data
 from benchmarks.table import INVALID, Row
-from benchmarks.timing import Effort, Timed, first_and_later, later_calls, timed
+from benchmarks.timing import Effort, Timed, first_and_later, in_turns, later_calls, timed
 
 SCORE_TOL = 1e-2
 # Accuracy is checked on this many hard rows, and as many random ones.
@@ -30,6 +30,19 @@ def against_loop(data: Data, effort: Effort, loss: str, need: str) -> Row:
     other, setting = _peer_loop(data, effort, loss, need, loo)
     notes = f"{met:.2%} met their need; {stages}; {setting}"
     return Row(first, later, other, speedup(later, other, met), peak, notes)
+
+
+def against_penalized(data: Data, effort: Effort) -> Row:
+    """Maxent with a free intercept, against our own with a constant feature."""
+    constant = Data(np.column_stack([data.x, np.ones(len(data.y))]), data.y)
+    free = functools.partial(ours.leave_one_out, data, "max_ent", "scores", SCORE_TOL, intercept="free")
+    penalized = functools.partial(ours.leave_one_out, constant, "max_ent", "scores", SCORE_TOL)
+    first, loo = free()
+    peak, met = memory.peak_bytes(), loo.converged.mean()
+    notes = f"{met:.2%} met their need, against {penalized().result.converged.mean():.2%}"
+    later, other = in_turns(effort, free, penalized)
+    ratio = later / other if met >= 0.999 else INVALID
+    return Row(first, later, other, ratio, peak, f"{notes}; {describe_stages(loo)}")
 
 
 def readme_command(data: Data, effort: Effort) -> Row:

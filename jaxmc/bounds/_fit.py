@@ -32,6 +32,7 @@ class Fit:
             )
 
     def need_strong_convexity(self) -> None:
+        need(not self.problem.free, "Zhang's bounds take no free intercept: penalise it")
         need(self.problem.block_normed, "Zhang's bounds take no regularizer but the block norm")
         need(
             on_host(self.problem.norm_order) > 1,

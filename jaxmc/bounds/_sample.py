@@ -71,6 +71,7 @@ def read(problem: FlatProblem, params: Any, key: Array | None = None, draws: int
         "the Gaussian-complexity bounds are for class blocks, which candidate lists lack: use "
         "Zhang's leave-one-out bounds",
     )
+    need(not problem.free, "the Gaussian-complexity bounds take no free intercept: penalise it")
     need(
         problem.block_normed,
         "the Gaussian-complexity bounds are for the block norm, and no other regularizer",

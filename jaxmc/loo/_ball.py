@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxmc._numerics.rounding import gamma, underflow
 from jaxmc.features._joint import Joint
-from jaxmc.problems import Certificate, FlatProblem, Problem, Reading
+from jaxmc.problems import Certificate, FlatProblem, FreeProblem, Problem, Reading
 
 
 class Ball(NamedTuple):
@@ -55,7 +55,7 @@ def screen(problem: FlatProblem, full: Certificate) -> Ball:
     features, norms = problem.features, problem.features.norms
     removed = problem.widen(problem.dual_lengths(full.dual))
     radius = full.radius(removed)
-    scores = features.bounded_scores(full.center)
+    scores = problem.bounded_scores(full.center)
     rounding = 2 * scores.error + gamma(6, problem.dtype) * scores.size
     distance_error = radius + full.radius() + 2 * full.offset()
     center, distance = scores.value, jnp.zeros_like(removed)
@@ -85,6 +85,10 @@ def screen(problem: FlatProblem, full: Certificate) -> Ball:
 
 def exact_scores(problem: FlatProblem, certificate: Certificate) -> Reading:
     """Every row's scores under the exact solution: a screen that removes no dual."""
-    no_dual = jnp.zeros(problem.dual_shape, problem.dtype)
-    reading = screen(problem.but(weights=no_dual[:, 0]), certificate._replace(dual=no_dual)).reading
+    if isinstance(problem, FreeProblem):
+        reading = problem.exact_reading(certificate)
+    else:
+        no_dual = jnp.zeros(problem.dual_shape, problem.dtype)
+        unweighted = problem.but(weights=no_dual[:, 0])
+        reading = screen(unweighted, certificate._replace(dual=no_dual)).reading
     return reading._replace(score_error=jnp.where(certificate.convex, reading.score_error, jnp.inf))

@@ -23,7 +23,7 @@ from jaxmc.loo._removals import Reader, RemovalLedger, Removals
 from jaxmc.loo._result import LeaveOneOut, summarize
 from jaxmc.loo._stages import STAGES
 from jaxmc.loo._stages._base import Options, Pass, Run, SetRun, Stage
-from jaxmc.problems import Certificate, Problem
+from jaxmc.problems import Certificate, FreeProblem, Problem
 from jaxmc.problems._promotion import has_double, promoted
 from jaxmc.solvers import Solution, Solver, Status, _loop
 
@@ -155,12 +155,20 @@ def leave_out_quietly(
     options = Options(method, score_tol, max_steps, share_work, estimates, refits, deadline)
     distinct, index = np.unique(rows, return_inverse=True)
     copies = np.bincount(index)
-    ledger = _leave_out(problem, full, options, distinct, groups, copies, journal, progress)
+    working, full = _framed(problem, full) if problem.free else (problem, full)
+    ledger = _leave_out(working, full, options, distinct, groups, copies, journal, progress)
     loo = summarize(problem, ledger, index, rows, solution, need)
     loo = dataclasses.replace(loo, score_tol=asked, groups=None if groups is None else groups[rows])
     if problem is given:
         return loo
     return demoted(loo, given, problem, asked if need == "scores" else np.inf)
+
+
+@jax.jit
+def _framed(problem: FreeProblem, full: Certificate) -> tuple[Problem, Certificate]:
+    """Scores and distances are the same in a frame, and its balls are far smaller."""
+    framed, params = problem.framed(full.params)
+    return framed, framed.certify(params, full.dual)
 
 
 def require_need(need: str) -> None:

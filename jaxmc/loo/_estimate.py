@@ -72,6 +72,8 @@ def _checked(problem: Problem) -> FlatProblem:
         needed = f"a problem of rows or candidate lists, but got a {type(problem).__name__}"
     elif type(problem.loss) is not MaxEnt:
         needed = f"MaxEnt, but the loss is {type(problem.loss).__name__}"
+    elif problem.free:
+        needed = "a penalised intercept or none, but this one is free"
     elif not problem.euclidean:
         needed = "a fixed norm_order of 2, and no other regularizer"
     elif too_large := _one_step.obstacle(problem):

@@ -11,7 +11,7 @@ from jaxmc import _names
 from jaxmc.loo._ball import Ball, ball_around
 from jaxmc.loo._folds import as_numbered
 from jaxmc.loo._ledger import Ledger
-from jaxmc.loo._removals import Balls, Reader, Removals
+from jaxmc.loo._removals import FIRST_FREE_ERROR, Balls, Reader, Removals
 from jaxmc.problems import Certificate, FlatProblem, Problem, Reading
 
 _MAX_TILE = 1024
@@ -74,7 +74,7 @@ class GroupReader(Reader):
         self._problem, self._full, self._rows, self._score_tol = problem, full, rows, score_tol
         self.scored, self.ledger = scored, ledger
         # A smooth loss gives every row a dual, so the screen would seldom settle a group's scores.
-        self.screens = not (problem.loss.smooth and np.isfinite(score_tol))
+        self.screens = not (problem.free or (problem.loss.smooth and np.isfinite(score_tol)))
         self._reach = np.asarray(_reach(problem), float)[rows]
         # Every group is read in tiles of one size, a power of 4, so few shapes are ever compiled.
         flat = isinstance(problem, FlatProblem)
@@ -115,6 +115,8 @@ class GroupReader(Reader):
             with np.errstate(invalid="ignore"):
                 leads = np.fmax(ledger.leads(places[begun]), errors / _LONGEST_STRIDE)
             allowed[begun] = np.where(errors <= self._score_tol, leads, self._score_tol)
+        if self._problem.free:
+            allowed = np.minimum(allowed, FIRST_FREE_ERROR)
         with np.errstate(all="ignore"):
             radii = np.nan_to_num((1 - _SLACK) * allowed / self._reach[places])
         radii = np.where(ledger.is_open[places], radii, np.inf)

@@ -68,8 +68,13 @@ def resolve(
 
 
 def require_uniqueness(problem: Problem) -> None:
-    """Refuses a modulus of 0."""
-    problem.require_strong_convexity(
+    """Refuses a modulus of 0, and a hinge's free intercept."""
+    if problem.free and not problem.loss.smooth:
+        raise ValueError(
+            "leave-one-out with a free intercept needs MaxEnt: a hinge's best intercept need not "
+            "be unique, so no gap bounds its scores. Penalise the intercept, or select by folds"
+        )
+    problem.penalized.require_strong_convexity(
         "leave-one-out",
         "this regulariser is not strongly convex, so a solution need not be unique and no gap "
         "bounds its scores. Use {}",

@@ -12,6 +12,9 @@ from jaxmc._numerics.rounding import gamma
 from jaxmc.loo._ledger import STAGE_NAMES
 from jaxmc.problems import Certificate
 
+# With a free intercept, only an iterate about this near in its scores has a ball at all.
+FIRST_FREE_ERROR = 0.5
+
 
 class Removals(NamedTuple):
     """Sets of rows whose weight goes to zero. They may overlap, and differ in size."""

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -15,6 +16,7 @@ from jaxmc.loo._probabilities import Link, held_out_probabilities
 from jaxmc.losses._base import relative_scores
 from jaxmc.problems import FlatProblem, Problem, Reading
 from jaxmc.problems.flat._certificate import violation_rounding
+from jaxmc.problems.intercept._frame import NEVER
 from jaxmc.solvers import Solution
 
 
@@ -130,9 +132,13 @@ def _read_scores(problem: FlatProblem, scores: Array, score_error: Array) -> tup
     """Each row's margin, its loss, and a bound on the loss's error."""
     margin = -problem.on_rivals(relative_scores(scores, problem.labels), -np.inf).max(-1)
     violations = problem.violations(scores)
-    score_error += 2 * violation_rounding(problem, abs(scores).max(-1))
+    sizes = jnp.where(problem.free & (scores == NEVER), 0, abs(scores))
+    score_error += 2 * violation_rounding(problem, sizes.max(-1))
     loss = problem.row_loss
-    return margin, loss.value(violations), loss.value_error(violations, score_error)
+    # The loss of a class that the fit has never seen is infinite.
+    unseen = problem.free & (margin < NEVER / 2)
+    loss_error = jnp.where(unseen, jnp.inf, loss.value_error(violations, score_error))
+    return margin, loss.value(violations), loss_error
 
 
 def _predict(problem: FlatProblem, rows: np.ndarray, scores: np.ndarray) -> np.ndarray:

@@ -23,6 +23,15 @@ def chosen_regularizer(norm_order: Any, regularizer: Any) -> Regularizer:
     return regularizer
 
 
+def checked_intercept(value: Any, name: str) -> bool | str:
+    """True, False or "free"."""
+    if isinstance(value, str) and value == "free":
+        return value
+    if isinstance(value, str) or np.ndim(value) or value not in (True, False, None):
+        raise ValueError(f'{name} must be True, False or "free", but got {value!r}')
+    return bool(value)
+
+
 def is_euclidean(regularizer: Regularizer) -> bool:
     """Whether one that is not yet validated is known to be ½‖W‖²."""
     if not has_beta_form(regularizer):

@@ -26,13 +26,14 @@ class Imbalance(NamedTuple):
 
 
 class Enclosure(NamedTuple):
-    """What a free intercept adds to a certificate, whose modulus is then 0."""
+    """What a free intercept adds to a certificate, whose modulus is then 0. `loss_gap` is the
+    whole gap, and the residual is only for maxent and ½‖W‖², whose gradient it is."""
 
     radius: Array
     """A bound on the Euclidean distance of all parameters from an exact solution. It comes from
     the curvature of the data, so it says nothing of a problem with fewer rows."""
-    slope: Array
-    """For maxent and ½‖W‖², a bound on the length of the gradient of P/lam."""
+    coupling: Array
+    """About how far the intercept's row moves for each unit of W. It proves nothing."""
     framed: tuple[Any, Array] | None = None
     """A `Frame`, and the radius in its coordinates, which bounds scores more tightly."""
 
@@ -85,6 +86,8 @@ class Certificate(NamedTuple):
     @property
     def norm_gap(self) -> Array:
         """A bound on R(W) + R*(V) - ⟨W, V⟩."""
+        if self.enclosure is not None:
+            return jnp.zeros_like(self.loss_gap)
         gap = (self.residual_norm + self.residual_error) ** 2 / 2
         return gap if self.imbalance is None else gap + self.imbalance.gap
 
@@ -96,7 +99,7 @@ class Certificate(NamedTuple):
     @property
     def noise(self) -> Array:
         """Roughly the least `scaled_gap` that this precision can prove."""
-        return self.allowance + self.residual_error**2 / 2
+        return self.allowance + (self.residual_error**2 / 2 if self.enclosure is None else 0)
 
     @property
     def at_floor(self) -> Array:

@@ -96,7 +96,7 @@ def _count_points(problem: FlatProblem, settings: Settings, grouped: bool) -> in
     """The points to work on at once. Small dense maxent spends most of its time on its Hessian,
     where it keeps one core busy, and so do the estimates of large maxent on the Hessian's blocks.
     Other refits spread over the cores by themselves."""
-    fast = type(problem.loss) is MaxEnt and problem.euclidean and settings.solver is None
+    fast = type(problem.loss) is MaxEnt and problem.penalized.euclidean and settings.solver is None
     if not (fast and on_cpu(problem)):
         return 1
     width, classes = problem.params_shape

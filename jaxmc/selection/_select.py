@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Callable, MutableMapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -20,6 +20,7 @@ from jaxmc.metrics._scores import why_no_probabilities
 from jaxmc.models import make_model
 from jaxmc.problems import FlatProblem, chosen_regularizer
 from jaxmc.problems._promotion import has_double, promoted
+from jaxmc.problems.intercept._harm import penalty_harm
 from jaxmc.regularizers import Regularizer
 from jaxmc.regularizers._block_norm import has_beta_form
 from jaxmc.selection._checkpoints import Checkpoints
@@ -54,7 +55,7 @@ def select(
     validation: Any = None,
     metric: str = "error",
     scaling: Method = "none",
-    intercept: bool = False,
+    intercept: bool | Literal["free"] = False,
     kernel: Any = None,
     weights: Any = None,
     class_weight: Any = None,
@@ -92,7 +93,8 @@ def select(
             the largest norm_order.
         scaling: "none", "standard", "max_abs" or "unit_norm". Each fold fits its own, and
             leaving out rows or groups holds that of all rows fixed.
-        intercept: adds a constant feature of 1, which for a kernel is K + 1.
+        intercept: "free" adds one that is not penalised. True adds a constant feature of 1, which
+            is penalised, and which for a kernel is K + 1.
         kernel: its gamma may be "scale", which is fitted to the rows as the scaling is.
         weights: of the rows, both in training and in the held-out error.
         class_weight: "balanced", or a factor for each class as a list, or by label as a
@@ -107,7 +109,8 @@ def select(
             Work of the same selection that is there already is not done again.
 
     Warns:
-        SelectionWarning: if the choice is at the edge of the grid, or a fit did not converge.
+        SelectionWarning: if the choice is at the edge of the grid, a fit did not converge, or
+            a penalised intercept makes the fit visibly worse.
     """
     search = Search(**locals())
     training = search.training
@@ -126,6 +129,10 @@ def select(
             warn(f"the final fit did not converge. {cause}")
     if edge := beyond_edge(choice.path, point):
         warn(edge)
+    if prepared.scaling is not None and prepared.scaling.intercept:
+        rows = prepared.scaling(training.rows.matrix)
+        if harm := penalty_harm(point.of(problem), solution, rows, 'intercept="free"'):
+            warn(harm)
     if problem is not given:
         both = point.of(given), point.of(problem)
         solution, loo = demoted_solution(solution, *both), loo and demoted(loo, *both, np.inf)

@@ -12,6 +12,7 @@ from jaxmc.data.scaling import Method, Preprocessing, without_intercept
 from jaxmc.features._candidates import Candidates, as_lists
 from jaxmc.models import Scaling
 from jaxmc.problems import FlatProblem, as_classes, find_labels, make_problem
+from jaxmc.problems._arguments import checked_intercept
 from jaxmc.selection._weights import by_index, checked_weights, with_class_weight
 
 
@@ -85,7 +86,7 @@ class Training:
         weights: Any,
         class_weight: Any,
         scaling: Method,
-        intercept: bool,
+        intercept: bool | str,
         kernel: Any,
         **options: Any,
     ) -> None:
@@ -93,7 +94,9 @@ class Training:
             raise ValueError(f"scaling must be one of {get_args(Method)}, but got {scaling!r}")
         if is_precomputed(kernel) and scaling != "none":
             raise ValueError('a precomputed kernel needs scaling="none": its rows are no features')
-        self.rows = as_rows(x, "x")
+        self.rows, intercept = as_rows(x, "x"), checked_intercept(intercept, "intercept")
+        if intercept == "free":
+            options["intercept"] = intercept
         if self.rows.places is not None and intercept:
             raise ValueError("candidate lists take no intercept: it would cancel in every list")
         if self.rows.places is not None and class_weight is not None:
@@ -107,7 +110,7 @@ class Training:
             options["num_classes"] = len(self.labels)
         self.options = options
         self._y, self._class_weight = np.asarray(as_classes(y, self.labels)), class_weight
-        self.preprocessing = Preprocessing(scaling, bool(intercept), kernel)
+        self.preprocessing = Preprocessing(scaling, intercept is True, kernel)
 
     @property
     def adaptive(self) -> bool:

@@ -72,6 +72,9 @@ def _examiner(prepared: Prepared, rows: Rows, labels: np.ndarray, mask: Any) -> 
         "norm_order": problem.norm_order,
         "num_classes": problem.num_classes if rows.places is None else None,
     }
+    if problem.free:
+        # These rows are only scored, so no mask of theirs can take away the optimum.
+        options |= {"intercept": "free", "weights": np.zeros(len(labels))}
     if kernel is None:
         return examiner(make_problem(x, labels, mask=mask, **options))
     # The bounds on a kernel's rounding are for one Gram matrix, so this one holds both sets.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from typing import Any, ClassVar, Self
+from typing import Literal, Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -26,6 +26,7 @@ from jaxmc.loo._refit import require_convexity, require_uniqueness
 from jaxmc.losses import MaxEnt
 from jaxmc.models import Model, Support, is_cost_sensitive
 from jaxmc.problems import FlatProblem, make_problem
+from jaxmc.problems.intercept._harm import penalty_harm
 from jaxmc.regularizers import Regularizer
 from jaxmc.selection._path import shortfall
 from jaxmc.selection._training import is_precomputed
@@ -37,6 +38,7 @@ from jaxmc.solvers._solve import solve
 # The offset of a class without weight. An intercept without a penalty would go to −∞, which
 # scikit-learn's metrics refuse in scores.
 _NEVER = -1e30
+_FREE = 'fit_intercept="free"'
 _METHODS = ("predict", "decision_function", "predict_proba")
 
 
@@ -51,7 +53,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         norm_order: p, from 1 to 2.
         kernel: None for a linear model; "linear", "rbf", "polynomial" or "precomputed"; an object
             of `jaxmc.kernels`; or a function of two rows.
-        fit_intercept: adds a constant feature of 1, which is regularised like the others.
+        fit_intercept: "free" adds an intercept that is not penalised, as in `LogisticRegression`.
+            True adds a constant feature of 1, which is penalised like the others.
         regularizer: another R, such as `jaxmc.regularizers.ElasticNet(0.5)`. Leave `norm_order`
             at 2 with it.
         gamma: for a kernel given by name; "scale" is 1/(features·variance of all entries).
@@ -91,7 +94,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         C: float = 1.0,
         norm_order: float = 2.0,
         kernel: Any = None,
-        fit_intercept: bool = True,
+        fit_intercept: bool | Literal["free"] = True,
         *,
         regularizer: Regularizer | None = None,
         gamma: float | str = "scale",
@@ -131,6 +134,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
         Warns:
             ConvergenceWarning: if the fit, or a row of `loo_`, did not meet its tolerance.
+            UserWarning: if `fit_intercept=True` makes the fit visibly worse than "free" would.
         """
         self._check_parameters()
         if groups is not None and self.loo is None:
@@ -149,7 +153,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         factors = by_index(self.class_weight, classes.tolist())
         weighted = with_class_weight(factors, labels, weights, len(classes))
         present = np.bincount(labels, weighted) > 0
-        width = X.shape[0] if self.kernel is not None else X.shape[1] + self.fit_intercept
+        width = X.shape[0] if self.kernel is not None else X.shape[1] + bool(self.fit_intercept)
         # The switch is for this thread and this block alone.
         with jax.enable_x64(True):
             options = self._options(classes, labels, present) | {"weights": weighted}
@@ -163,8 +167,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
             if cause := shortfall(solution):
                 gap = float(solution.gap / solution.primal_value)
                 _warn(f"The fit stopped at a relative gap of {gap:.2g}. {cause}")
+            is_penalized = self.fit_intercept and not problem.free
+            if is_penalized and (harm := penalty_harm(problem, solution, data.x, _FREE)):
+                _names.warn(harm)
             self.loo_ = self._leave_one_out(problem, solution, groups, len(labels), width)
-            self.solution_ = _padding.unpadded(solution, len(labels), width)
+            self.solution_ = _padding.unpadded(solution, len(labels), width, problem.free)
             self.classes_, self.n_iter_ = classes, int(solution.steps)
             self.model_ = self._model(problem, X, names, present)
         self._kept = data.copy() if self.keep_data else None
@@ -186,7 +193,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def _check_parameters(self) -> None:
         """Those that jaxmc would not check, or would call by another name."""
-        for name in ("fit_intercept", "warm_start", "keep_data"):
+        if not isinstance(self.fit_intercept, bool | np.bool_) and self.fit_intercept != "free":
+            raise ValueError(
+                f'fit_intercept must be True or False, or "free", but got {self.fit_intercept!r}'
+            )
+        for name in ("warm_start", "keep_data"):
             if not isinstance(value := getattr(self, name), bool | np.bool_):
                 raise ValueError(f"{name} must be True or False, but got {value!r}")
         if isinstance(self.C, numbers.Real) and np.inf == self.C:
@@ -219,7 +230,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
         kernel = _parameters.make_kernel(self.kernel, self.gamma, self.degree, self.coef0)
         if is_precomputed(kernel) and X.shape[0] != X.shape[1]:
             raise ValueError(f"a precomputed kernel needs a square X, but it has shape {X.shape}")
-        steps = Preprocessing("none", bool(self.fit_intercept), kernel)
+        is_free = self.fit_intercept == "free"
+        options = options | {"intercept": "free"} if is_free else options
+        steps = Preprocessing("none", bool(self.fit_intercept) and not is_free, kernel)
         X = steps.scaling_for(X)(X) if steps.changes_rows else X
         return Kept(X, labels, weights, options | {"kernel": steps.kernel_for(X, weights)})
 
@@ -251,7 +264,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         loo = leave_out_quietly(problem, solution, rows=np.arange(num_rows), **options)
         if left := np.count_nonzero(~loo.converged):
             _warn(f"Leave-one-out left {left} rows unconverged: {undecided()}")
-        return dataclasses.replace(loo, solution=_padding.unpadded(loo.solution, num_rows, width))
+        solution = _padding.unpadded(loo.solution, num_rows, width, problem.free)
+        return dataclasses.replace(loo, solution=solution)
 
     def _model(self, problem: FlatProblem, X: Any, names: Any, present: np.ndarray) -> Model:
         """In NumPy, since unpickling would round JAX's arrays to float32 where x64 is off."""

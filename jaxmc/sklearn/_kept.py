@@ -12,7 +12,7 @@ class Kept(NamedTuple):
     """In NumPy and SciPy, since unpickling would round JAX's arrays where x64 is off."""
 
     x: Any
-    """With any constant feature."""
+    """With the constant feature of a penalised intercept."""
     labels: np.ndarray
     sample_weight: np.ndarray
     options: dict[str, Any]

@@ -47,7 +47,7 @@ def padded_problem(
     # A user's kernel or regulariser may depend on the number of columns.
     is_plain = kernel is None or type(base) in (kernels.Linear, kernels.RBF, kernels.Polynomial)
     if is_plain and ((regularizer := options.get("regularizer")) is None or is_own(regularizer)):
-        least = min(_power_below(_FREE_PARAMETERS / classes), 32)
+        least = min(_power_below(_FREE_PARAMETERS / classes), 32) - ("intercept" in options)
         # Each fold has its own vocabulary, but the same dense columns.
         width = bucket(width, least) if scipy.sparse.issparse(x) else max(width, least)
     free = _FREE_WORK / classes / width if kernel is None else (_FREE_WORK / classes) ** 0.5
@@ -89,13 +89,18 @@ def padded_start(
         return None
     params: Any = np.zeros(problem.params_shape)
     dual: Any = np.zeros(problem.dual_shape)
-    params[:width] = earlier.params
+    params[_own_rows(width, problem.free)] = earlier.params
     if len(earlier.dual) == num_rows:
         dual[:num_rows] = earlier.dual
     return dataclasses.replace(earlier, params=params, dual=dual)
 
 
-def unpadded(solution: Solution, num_rows: int, width: int) -> Solution:
+def _own_rows(width: int, free: bool) -> Any:
+    """Those of the padded parameters. A free intercept comes after the padding."""
+    return np.append(np.arange(width - 1), -1) if free else slice(width)
+
+
+def unpadded(solution: Solution, num_rows: int, width: int, free: bool = False) -> Solution:
     """The solution in NumPy, as that of the problem with `num_rows` rows and `width` parameters
     for each class. P is a mean over all rows, so padding had scaled it down."""
     solution = jax.device_get(solution)
@@ -107,7 +112,7 @@ def unpadded(solution: Solution, num_rows: int, width: int) -> Solution:
     lower: Any = value - gap if np.isfinite(gap) else np.float64(-np.inf)
     return dataclasses.replace(
         solution,
-        params=solution.params[:width],
+        params=solution.params[_own_rows(width, free)],
         dual=solution.dual[:num_rows],
         primal_value=value,
         dual_value=lower,

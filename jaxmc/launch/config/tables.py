@@ -103,7 +103,7 @@ class DataConfig(ReadOptions, _Sources, Table):
     subject_file: File | None = None
     feature_names: list[str] | File | None = None
     scale: scaling.Method = "none"
-    intercept: bool = True
+    intercept: bool | Literal["free"] = True
 
 
 @dataclasses.dataclass(frozen=True)

@@ -77,6 +77,7 @@ def _by_other_keys(config: Config) -> _Rules:
     yield "synthetic.wide_noise", not spec.wide_features, "synthetic.wide_features is 0"
     yield "synthetic.noise", spec.wide_features == spec.num_features, "every feature is a wide one"
     yield "bounds", model.regularizer != "block_norm", "the risk bounds are for the block norm"
+    yield "bounds", data.intercept == "free", "the risk bounds take no free intercept"
     has_bounds = config.bounds.risk or name == "complexity"
     yield "bounds.delta bounds.draws", not has_bounds, "bounds.risk is false"
     is_split = config.holds_out_folds or data.train_folds or data.test_folds

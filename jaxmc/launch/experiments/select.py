@@ -159,7 +159,7 @@ def _arguments(job: Job, site: Site) -> dict[str, Any]:
         "validation": validation,
         "metric": config.select.metric,
         "scaling": config.data.scale,
-        "intercept": config.data.intercept and bool(train.classes),
+        "intercept": bool(train.classes) and config.data.intercept,
         "kernel": problem.make_kernel(config.model),
         "weights": train.weights,
         "class_weight": problem.class_factors(config.model, train.classes),

@@ -77,7 +77,8 @@ class Examples:
         if model is None:
             return np.full((len(self), len(self.classes)), np.nan)
         if model.support is None:
-            return self.x @ np.asarray(model.params, np.float64)
+            offset = 0 if model.offset is None else np.asarray(model.offset, np.float64)
+            return self.x @ np.asarray(model.params, np.float64) + offset
         return np.asarray(jaxmc.scores(model, self.x), np.float64)
 
     def predict(self, model: Model | None) -> np.ndarray:

@@ -76,7 +76,8 @@ def make_job(config: Config) -> Job:
     check_memory(list(inputs.datasets.values()), len(classes), dense_for)
 
     # In a list an intercept would cancel.
-    steps = Preprocessing(config.data.scale, config.data.intercept and data.kind != "lists", kernel)
+    has_constant = config.data.intercept is True and data.kind != "lists"
+    steps = Preprocessing(config.data.scale, has_constant, kernel)
     weights = data.columns.get("weight")
     scaling = steps.scaling_for(data.x, weights)
     sets = {
@@ -127,6 +128,8 @@ def _require_keys(config: Config, data: Dataset) -> None:
             f'experiment = "{config.experiment}" is for rows and lists, and data.train holds '
             'sequences; use "fit" or "leave_one_out".'
         )
+    if data.kind == "sequences" and config.data.intercept == "free":
+        raise ValueError('data.intercept = "free" is for rows, and data.train holds sequences.')
     given = config.model.to_table()
     for key in ("kernel", "class_cost", "class_weight"):
         if given.get(key, "none") != "none":

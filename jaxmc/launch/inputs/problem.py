@@ -28,6 +28,7 @@ _CONFIG_WORDS = {
     "ElasticNet": 'the regularizer "elastic_net"',
     "Composite": 'the loss "composite"',
 }
+_NEEDS_PENALTY = ("complexity", "consistency", "expected_risk", "hinge_limit")
 
 
 def make_solver(config: Config) -> solvers.Solver | None:
@@ -83,6 +84,8 @@ def make_problem(config: Config, train: Examples, kernel: kernels.Kernel | None)
         arguments |= {"C": 1.0} | model.penalty(min(config.select.norm_order or [model.norm_order]))
     else:
         arguments |= {"C": model.C, "lam": model.lam} | model.penalty(model.norm_order)
+    if config.data.intercept == "free" and train.classes:
+        arguments["intercept"] = "free"
     factors, x = class_factors(model, train.classes), train.arrange(train.x)
     try:
         weights = with_class_weight(factors, train.y, train.weights, len(train.classes))
@@ -100,8 +103,15 @@ def require_pairing(
 ) -> None:
     """Refuses an experiment or a solver that cannot take the problem."""
     has_orders = config.experiment == "select" and config.select.norm_order
+    if problem.free and (config.has_queries or config.experiment in _NEEDS_PENALTY):
+        raise ValueError(
+            f'experiment = "{config.experiment}" takes no free intercept: its bounds need every '
+            "parameter to be penalised. Set data.intercept to true or false."
+        )
     if config.leaves_out or config.has_queries or config.selects_by_rows:
         key = "model.norm_order" if problem.block_normed else "model.l1_ratio"
+        if problem.free and problem.penalized.known_modulus != 0:
+            key = "data.intercept"
         with about("select.norm_order" if has_orders else key):
             require_uniqueness(problem)
     if solver is not None:

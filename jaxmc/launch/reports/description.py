@@ -14,6 +14,7 @@ from jaxmc.launch.inputs.job import Job
 from jaxmc.launch.reports import coefficients
 from jaxmc.launch.reports.report import Report
 from jaxmc.models import Model
+from jaxmc.problems.intercept._harm import penalty_harm
 from jaxmc.solvers import Solution, _record
 
 
@@ -89,6 +90,9 @@ def describe(
             report = with_errors(report, name, rates if model else dict.fromkeys(rates, np.nan))
     applicable = _bounds(job, solution, loo) if model and status != jaxmc.Status.NOT_CONVEX else {}
     report.results["bounds"] = {name: record(bound) for name, bound in applicable.items()}
+    if job.scaling.intercept and job.train.data.kind == "rows":
+        harm = penalty_harm(job.problem, solution, job.train.x, 'data.intercept = "free"')
+        report = report.extended(warnings=[harm] if harm else [])
     if fitted.model and coefficients.applies(job):
         return coefficients.with_table(report, job, fitted.model)
     return report
@@ -173,10 +177,11 @@ def _summary(job: Job, results: dict[str, Any]) -> list[tuple[str, str]]:
     if loss == "composite":
         loss += " {psi} of {phi}".format(**table.parameters)
     model = [loss, f"C = {1 / (lam * results['num_rows']):.6g}", f"lam = {lam:.6g}"]
+    model += ["free intercept"] * job.problem.free
     if table.norm_order != 2:
         model.append(f"norm_order = {table.norm_order}")
     lines = {"model": model}
-    if not job.problem.block_normed:
+    if not job.problem.penalized.block_normed:
         count = f"{results['num_nonzero']:,} of {np.prod(job.problem.params_shape):,}"
         ratio = f"l1_ratio = {results['l1_ratio']:g}"
         lines["penalty"] = [table.regularizer, ratio, f"{count} parameters are not zero"]

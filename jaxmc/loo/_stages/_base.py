@@ -52,10 +52,10 @@ class Run:
             self._set_ups[set_up] = set_up(self.problem, self.full)
         return self._set_ups[set_up]
 
-    def is_plain(self, *losses: type) -> bool:
+    def is_plain(self, *losses: type, free: bool = False) -> bool:
         """Whether this is leave-one-out of a flat Euclidean problem whose loss is exactly one of
-        these, and refits may share work."""
-        problem = self.problem
+        these, and refits may share work. A stage that is proved with a `free` intercept says so."""
+        problem = self.problem.penalized if free else self.problem
         known = isinstance(problem, FlatProblem) and type(problem.loss) in losses
         return known and problem.euclidean and self.options.share_work and self.questions.own_rows
 

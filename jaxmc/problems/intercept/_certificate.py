@@ -130,8 +130,9 @@ def certify(problem: FreeProblem, params: Array, dual: Array) -> Certificate:
         loss_gap, norm_gap, convex = side.loss_gap, side.gap, convex & side.convex
     gap, noise = widen * (loss_gap + norm_gap), noise + terms.allowance + least.gap
 
-    radius = zero + jnp.inf
+    radius = coupling = zero + jnp.inf
     if smooth:
+        coupling = jnp.sqrt(stiffness.most / stiffness.least) / problem.unit
         modulus = penalized.regularizer.modulus
         half = jnp.sqrt(norm_gap / modulus / 2)
         radius = widen * (half + jnp.sqrt(half**2 + loss_gap / modulus))
@@ -148,14 +149,11 @@ def certify(problem: FreeProblem, params: Array, dual: Array) -> Certificate:
         dual=terms.dual,
         primal_value=problem.objective(problem.row_loss.value(violations), penalty),
         residual=gradient,
-        residual_norm=zero,
-        residual_error=zero,
+        residual_norm=widen * norm(gradient),
+        residual_error=widen * (vector_error + gamma(1, dtype) * norm(gradient)),
         loss_gap=jnp.where(gap < whole, gap, whole),
         imbalance=Imbalance(zero, zero),
         allowance=jnp.where(gap < whole, noise, flushed),
         convex=convex,
-        enclosure=Enclosure(
-            radius=jnp.where(radius >= 0, radius, jnp.inf),
-            slope=widen * (norm(gradient) + vector_error),
-        ),
+        enclosure=Enclosure(jnp.where(radius >= 0, radius, jnp.inf), coupling),
     )

@@ -12,6 +12,7 @@ from jaxmc._numerics.rounding import Product, gamma, norm
 from jaxmc.features._dense import Dense
 from jaxmc.losses import Loss, LqHinge, MaxEnt, MaxHinge, SumHinge
 from jaxmc.losses._base import is_label
+from jaxmc.problems._base import Reading
 from jaxmc.problems._certificate import Certificate
 from jaxmc.problems.flat._problem import FlatProblem
 from jaxmc.problems.intercept import _certificate
@@ -78,7 +79,7 @@ class FreeProblem(FlatProblem):
         """The parameters with what is known of the solution put in."""
         present, params = self.present, finite(params)
         params = jnp.where(present & (present.sum() > 1), params, 0)
-        return with_intercept(params, params[-1] - self.idle(params[-1]), ~present)
+        return with_intercept(params, params[-1], ~present)
 
     def idle(self, intercept: Array) -> Array:
         """The projection of b on the directions that change no loss."""
@@ -87,7 +88,8 @@ class FreeProblem(FlatProblem):
         return jnp.where(present, mean, intercept)
 
     def for_solvers(self, params: Array) -> tuple[Self, Array]:
-        return self.restricted(), finite(self.admissible(params))
+        params = finite(self.admissible(params))
+        return self.restricted(), params.at[-1].add(-self.idle(params[-1]))
 
     def framed(self, params: Array) -> tuple[Self, Array]:
         """The same problem and about the same parameters in a `Frame`, if the rows are dense."""
@@ -104,10 +106,16 @@ class FreeProblem(FlatProblem):
         radius, widen = certificate.enclosure.radius, 1 + gamma(len(params) + 16, self.dtype)
         enclosure = certificate.enclosure._replace(
             radius=widen * (radius * self.frame.stretch() + slip * self.num_classes**0.5),
-            slope=jnp.full_like(radius, jnp.inf),
             framed=(self.frame, widen * (radius + slip * self.num_classes**0.5 / self.frame.unit)),
         )
-        return certificate._replace(params=params, enclosure=enclosure)
+        unknown = jnp.full_like(radius, jnp.inf)
+        return certificate._replace(params=params, residual_error=unknown, enclosure=enclosure)
+
+    def recertified(self, params: Array, dual: Array) -> Certificate:
+        """The certificate that solving would give, of parameters within rounding of these."""
+        framed, params = self.framed(params)
+        certificate = framed.certify(params, dual)
+        return certificate if framed is self else framed.unframed(certificate)
 
     def certify(self, params: Array, dual: Array, paired: bool = False) -> Certificate:
         return _certificate.certify(self, params, dual)
@@ -145,14 +153,18 @@ class FreeProblem(FlatProblem):
         scores = self.features.bounded_scores(finite(params), rows)
         return scores._replace(value=jnp.where(is_never(params), NEVER, scores.value))
 
+    def exact_reading(self, certificate: Certificate) -> Reading:
+        """Every row's scores under the exact solution of a fit, which may be one of other rows."""
+        assert certificate.enclosure is not None
+        moved, framed = certificate.radius() * self.reach, certificate.enclosure.framed
+        if framed is not None and isinstance(self.features, Dense):
+            frame, radius = framed
+            moved = radius * 2**0.5 * norm(frame.rows(self.features.x[:, :-1]), 1)
+        rows = jnp.arange(self.num_rows)
+        return self.read_rows(rows, certificate.params, certificate.radius(), moved)
+
     def require_strong_convexity(self, what: str, advice: str) -> NoReturn:
         raise ValueError(f"{what} takes no free intercept. {OTHERWISE}")
-
-
-def framed_reach(problem: FreeProblem, frame: Frame) -> Array:
-    """The `reach` that the dense rows of a problem without a frame would have in this one."""
-    assert isinstance(problem.features, Dense)
-    return 2**0.5 * norm(frame.rows(problem.features.x[:, :-1]), 1)
 
 
 def require_parts(loss: Loss, regularizer: Regularizer) -> None:

@@ -47,7 +47,7 @@ class BlockEstimate(Stage):
     guesses = True
 
     def applies(self, run: Run) -> bool:
-        return run.options.estimates and _shared.takes(run)
+        return run.options.estimates and _shared.takes(run, free=True)
 
     def passes(self, run: Run) -> Iterator[Pass]:
         problem, pending, shared = run.problem, run.ledger.pending(), _shared.of(run)

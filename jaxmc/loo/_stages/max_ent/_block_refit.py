@@ -43,7 +43,7 @@ class BlockRefit(Stage):
     name = "block_refit"
 
     def applies(self, run: Run) -> bool:
-        return _shared.takes(run)
+        return _shared.takes(run, free=True)
 
     def passes(self, run: Run) -> Iterator[Pass]:
         problem, options, pending = run.problem, run.options, _shared.by_cost(run)

@@ -49,13 +49,15 @@ class Origin(NamedTuple):
     """Bounds on ‖x_i‖, raised by the floor that covers underflow."""
     doubts: Array
     """(c,): Σ_i w_i‖x_i‖²·|p_ij - [j = y_i]|."""
+    coupling: Array | None
+    """That of a free intercept."""
 
     @classmethod
     def of(cls, problem: FlatProblem, full: Certificate, precision: DTypeLike) -> Self:
         assert isinstance(problem.features, Rows)
         # The full solution may have been certified by a dual of its own.
         exact = problem.certify(full.params, full.dual)
-        scores = problem.features.bounded_scores(full.params)
+        scores = problem.bounded_scores(full.params)
         violations, error = bounded_violations(problem, scores)
         labels, scale = is_label(problem.labels, problem.num_classes), scale_of(problem)
         logits = jnp.where(labels, 0, violations)
@@ -80,6 +82,7 @@ class Origin(NamedTuple):
             share_error=jnp.where(exact.convex, share_error, jnp.inf),
             norms=norms,
             doubts=(doubts.T * (problem.row_costs * norms**2)).sum(1),
+            coupling=None if exact.enclosure is None else exact.enclosure.coupling,
         )
 
     def alpha(self, problem: FlatProblem, row: Array) -> Array:
@@ -138,7 +141,8 @@ def certify_change(
     rows: Array | None = None,
 ) -> Change:
     """For a Δ in the products' precision on `classes`, with a new dual on `rows`. Give both sets,
-    without repeats and with `row` among the rows, or neither for all."""
+    without repeats and with `row` among the rows, or neither for all. With a free intercept the
+    ball is infinite, and the hoped error is a guess at that of the ordinary certificate."""
     dtype, precision, scale = problem.dtype, change.dtype, scale_of(problem)
     costs, norms, floor = problem.without(row).row_costs, origin.norms, _floor(precision)
     data, picked = origin.data, slice(None) if classes is None else classes
@@ -183,7 +187,8 @@ def certify_change(
     # In the other classes there is no Δ, and g counts as an error, so the product is all there is.
     product, own = part.combine(coefficients), data.of_rows(row[None])
     leaving = data.each_class(alpha[picked].astype(precision)) * data.each_entry(data.row(row))
-    gradient = product[some] + leaving + origin.gradient[some] + change
+    penalized = change if origin.coupling is None else change.at[data.entries(-1)].set(0)
+    gradient = product[some] + leaving + origin.gradient[some] + penalized
     move = change - gradient / 2
     sizes = jnp.zeros_like(alpha) if rows is None else _lengths(data, product, dtype)
     size = norm(sizes.at[picked].set(_lengths(data, gradient, dtype)))
@@ -197,7 +202,11 @@ def certify_change(
     radius = jnp.sqrt((kept + allowance) / scale + (size + error) ** 2 / 4) + error / 2
     radius += gamma(2, precision) * distance
     widen = 1 + gamma(problem.num_rows + product.size + 64, dtype)
-    radius = jnp.where(sound, widen * radius, jnp.inf)
+    radius = jnp.where(sound & (not problem.free), widen * radius, jnp.inf)
+    hoped = jnp.sqrt(kept / scale + size**2 / 4)
+    if origin.coupling is not None:
+        hoped = 2 * hoped + origin.coupling * norm(gradient[data.entries(-1)])
+        hoped *= jnp.hypot(1, origin.coupling)
 
     moved = own.scores(move).ravel()
     if rows is not None:
@@ -213,5 +222,5 @@ def certify_change(
         problem.widen(radius + origin.distance + overstated),
         jnp.array(False),
     )
-    hoped_error = jnp.sqrt(kept / scale + size**2 / 4) * problem.reach[row]
-    return Change(gradient, ball, hoped_error, jnp.where(sound, widen * error, jnp.inf))
+    error = jnp.where(sound, widen * error, jnp.inf)
+    return Change(gradient, ball, hoped * problem.reach[row], error)

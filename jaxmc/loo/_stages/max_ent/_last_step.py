@@ -52,9 +52,10 @@ def last_step(
     # A logit of row i is off by at most slip·‖x_i‖.
     slip = tau * gamma(change.shape[1] + 4, precision) * (norm(change, 1).max() + floor)
     growth = jnp.exp(2 * tau * largest.astype(dtype) + 4 * slip * origin.norms.max())
-    xi = certified.gradient_error + growth * slip * jnp.sqrt(2 * origin.doubts.sum() / tau)
+    xi = certified.gradient_error * jnp.sqrt(metric.softness)
+    xi += growth * slip * jnp.sqrt(2 * origin.doubts.sum() / tau)
 
-    omega = theta + 1.01 * gamma(change.size + 4, precision) * change.size**0.5
+    omega = theta + 1.01 * metric.softness * gamma(change.size + 4, precision) * change.size**0.5
     missed = omega * (size + floor)
     nu = jnp.sqrt((gradient * solved).sum() + missed * size) + xi
     softening = growth / (1 - leverage)

@@ -19,6 +19,7 @@ from jaxmc._numerics.rounding import gamma, is_double, matmul, norm
 from jaxmc.features._dense import Dense, triangle_index
 from jaxmc.hessians import _dense
 from jaxmc.hessians._dense import dense
+from jaxmc.hessians._free import FreeQuadratic
 from jaxmc.loo._ball import Ball, ball_around
 from jaxmc.loo._lanes import count_threads, in_lanes, on_cpu
 from jaxmc.loo._questions import Questions
@@ -26,8 +27,9 @@ from jaxmc.loo._stages._base import Pass, Run, Stage
 from jaxmc.loo._stages.max_ent._changes import Origin, scale_of
 from jaxmc.loo._stages.max_ent._remainder import measure, measured_radius, single_origin
 from jaxmc.losses import MaxEnt
-from jaxmc.problems import Certificate, FlatProblem
+from jaxmc.problems import Certificate, FlatProblem, FreeProblem
 from jaxmc.problems.flat._certificate import bounded_violations
+from jaxmc.problems.intercept._frame import finite
 
 # Measuring a step's remainder seldom narrows its bound by more than this.
 _MEASURED_GAIN = 50
@@ -53,6 +55,8 @@ class Metric(NamedTuple):
     """The data's part of H, with row i weighted by m_i."""
     error: Array
     """ϑ, which bounds the rounding errors of H, of its inverse and of products with them."""
+    softness: Array | float
+    """χ: a bound on the norm of H⁻¹, which is 1 unless the intercept is free."""
 
 
 class NewtonSteps(NamedTuple):
@@ -62,7 +66,8 @@ class NewtonSteps(NamedTuple):
     steps: Array
     """(rows, d, c)."""
     radius: Array
-    """A bound on ‖W^k - W - Δ‖_k, so on the Euclidean norm too. Infinite where the proof fails."""
+    """A bound on ‖W^k - W - Δ‖_k, so on the Euclidean norm of all but a free intercept too.
+    Infinite where the proof fails."""
     stretch: Array
     """s: ‖·‖_H ≤ s·‖·‖_k. It is 1 where the proof fails."""
 
@@ -78,13 +83,18 @@ def make_metric(problem: FlatProblem, full: Certificate) -> Metric:
     """Inverts the Hessian, and measures every row in its metric."""
     (width, classes), num_rows, dtype = problem.params_shape, problem.num_rows, problem.dtype
     costs, squares = problem.row_costs, problem.features.norms**2
-    violations, violation_error = bounded_violations(
-        problem, problem.features.bounded_scores(full.params)
-    )
+    violations, violation_error = bounded_violations(problem, problem.bounded_scores(full.params))
     curvature = problem.loss.curvature(full.dual, violations, 1.0)
     identity = jnp.eye(width * classes, dtype=dtype)
-    hessian = identity + _dense.data_hessian(problem, curvature, costs)
+    penalty = identity
+    if isinstance(problem, FreeProblem):
+        penalty += FreeQuadratic.exact(problem, full.params).less_identity()
+    hessian = penalty + _dense.data_hessian(problem, curvature, costs)
     inverse = factor_inverse(cholesky(hessian))
+    softness: Array | float = 1.0
+    if isinstance(problem, FreeProblem):
+        by_intercept = inverse[:, width - 1 :: width]
+        softness = 1.05 * (1 + norm(by_intercept - jax.vmap(problem.idle)(by_intercept)))
 
     dual_error = problem.loss.maximizer_error(violations, full.dual, violation_error)
     row_error = 16 * dual_error * scale_of(problem)
@@ -92,8 +102,9 @@ def make_metric(problem: FlatProblem, full: Certificate) -> Metric:
     # A select keeps the product out of the norm's fusion, where it is slow.
     product = matmul(hessian, inverse)
     error = norm(jnp.where(identity > 0, product - 1, product))
-    error += 2 * (costs * squares * row_error).sum()
+    error += 2 * softness * (costs * squares * row_error).sum()
     error += gamma(2 * (width * classes + width**2) + 32, dtype) * norm(hessian) * norm(inverse)
+    error *= softness
 
     first, second = np.triu_indices(classes, 1)
     blocks = inverse.reshape(classes, width, classes, width).swapaxes(1, 2)
@@ -106,7 +117,8 @@ def make_metric(problem: FlatProblem, full: Certificate) -> Metric:
     reach, weighted = jnp.sqrt(resistances.max(1) + 4 * error * squares), None
     if num_rows >= _WEIGHTED_ROWS * len(hessian):
         weighted = _dense.data_hessian(problem, curvature, costs * reach)
-    return Metric(inverse, pair_blocks, resistances if keep else None, reach, weighted, error)
+    kept = resistances if keep else None
+    return Metric(inverse, pair_blocks, kept, reach, weighted, error, softness)
 
 
 def reach_of(problem: FlatProblem, metric: Metric, features: Dense) -> Array:
@@ -156,7 +168,7 @@ class NewtonScreen(Stage):
     def applies(self, run: Run) -> bool:
         """In float32 the proof's allowance for rounding is too large, so it only estimates."""
         useful = is_double(run.problem.dtype) or run.options.estimates
-        return useful and run.is_plain(MaxEnt) and _dense.can_store(run.problem)
+        return useful and run.is_plain(MaxEnt, free=True) and _dense.can_store(run.problem)
 
     def passes(self, run: Run) -> Iterator[Pass]:
         problem, options = run.problem, run.options
@@ -214,7 +226,7 @@ def ball_after(
     """For a W^k - W - step that is the sum of two vectors. One has a length of at most `radius`,
     and moves the row's score differences by at most radius·reach. The other's is `missed`."""
     center = full.params + step
-    missed += gamma(1, problem.dtype) * norm(center)
+    missed += gamma(1, problem.dtype) * norm(finite(center) if problem.free else center)
     moved, radius = radius * reach + missed * problem.reach[row], radius + missed
     return ball_around(problem, full, center, radius, problem.read(row, center, radius, moved))
 
@@ -276,11 +288,13 @@ def _steps_and_slop(
         slop = full.residual_norm + full.residual_error + 2 * theta * length
         slop += problem.features.norms[row] * mismatch
 
-        stretch = 1 / jnp.sqrt(1 - leverage)
+        stretch, penalized = 1 / jnp.sqrt(1 - leverage), length
+        if problem.free:
+            slop, penalized = slop * stretch * jnp.sqrt(metric.softness), norm(step[:-1])
         energy = jnp.maximum(2 * slop * length - (alpha * moved).sum(), 0)
         nu = jnp.sqrt(energy) + slop
         kappa = tau * m * stretch * nu
-        form = jnp.minimum(weighted_square, m * (energy - length**2))
+        form = jnp.minimum(weighted_square, m * (energy - penalized**2))
         size = jnp.sqrt(jnp.maximum(form, 0) + 2 * theta * m * length**2)
         error = nu * kappa / (2 * (1 - kappa))
         # Any bound on the step's error gives another, from the remainder of Taylor's formula.

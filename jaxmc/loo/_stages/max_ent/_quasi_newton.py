@@ -40,7 +40,7 @@ class QuasiNewton(Stage):
     name = "quasi_newton"
 
     def applies(self, run: Run) -> bool:
-        return run.is_plain(MaxEnt) and _dense.can_store(run.problem)
+        return run.is_plain(MaxEnt, free=True) and _dense.can_store(run.problem)
 
     def passes(self, run: Run) -> Iterator[Pass]:
         problem, options = run.problem, run.options

@@ -92,11 +92,11 @@ def for_refits(run: Run, passes: int) -> Shared:
     return shared._replace(coarse=_coarse(run.problem, run.full, shared.origin.data.rows))
 
 
-def takes(run: Run) -> bool:
+def takes(run: Run, free: bool = False) -> bool:
     """A Hessian that can be stored gives better steps, and needs fewer passes."""
     problem = run.problem
     return (
-        run.is_plain(MaxEnt)
+        run.is_plain(MaxEnt, free=free)
         and isinstance(problem.features, Rows)
         and not _dense.can_store(problem)
     )

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxmc.loo._lanes import count_threads
 from jaxmc.loo._refit import require_convexity
-from jaxmc.loo._removals import Balls, ball_of
+from jaxmc.loo._removals import FIRST_FREE_ERROR, Balls, ball_of
 from jaxmc.loo._stages._base import Pass, SetRun, SetStage
 from jaxmc.loo._stages.sets._descent import ROUGH_GAIN, can_descend
 from jaxmc.loo._stages.sets._hinge import suits_multipliers
@@ -31,9 +31,12 @@ class SetEstimate(SetStage):
 
     def set_passes(self, run: SetRun) -> Iterator[Pass]:
         def kernel(index: np.ndarray, _: int) -> np.ndarray:
-            first = _fit(run, index, run.full, np.inf, self.name)[1]
+            if run.problem.free:
+                target = FIRST_FREE_ERROR / float(run.shared(_longest_reach))
+            else:
+                target = ROUGH_GAIN * _fit(run, index, run.full, np.inf, self.name)[1]
             if run.ledger.targets(index)[0] < np.inf:
-                _fit(run, index, run.full, ROUGH_GAIN * first, self.name)
+                _fit(run, index, run.full, target, self.name)
             return np.zeros(1, bool)
 
         yield Pass(kernel, run.ledger.pending(), 1, _count_threads(run))
