@@ -256,7 +256,7 @@ def is_quadratic(case):
     return case.norm_order == 2 and case.loss.name not in conic
 
 
-def _cvxpy_losses(cp, case, scores):
+def cvxpy_losses(cp, case, scores):
     n, c = case.one_hot.shape
     own = cp.sum(cp.multiply(scores, case.one_hot), axis=1, keepdims=True)
     v = case.margins + scores - (0 if case.centered else own @ np.ones((1, c)))
@@ -303,7 +303,7 @@ def cvxpy_solver(case):
         penalty = cp.square(cp.pnorm(lengths, case.norm_order))
     if case.l1_ratio:
         penalty = (1 - case.l1_ratio) * penalty + 2 * case.l1_ratio * cp.sum(cp.abs(params))
-    risk = weights @ _cvxpy_losses(cp, case, case.phi @ params)
+    risk = weights @ cvxpy_losses(cp, case, case.phi @ params)
     program = cp.Problem(cp.Minimize(penalty / 2 + case.C * risk), constraints)
 
     def solve(values):

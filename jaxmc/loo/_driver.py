@@ -23,7 +23,7 @@ from jaxmc.loo._removals import Reader, RemovalLedger, Removals
 from jaxmc.loo._result import LeaveOneOut, summarize
 from jaxmc.loo._stages import STAGES
 from jaxmc.loo._stages._base import Options, Pass, Run, SetRun, Stage
-from jaxmc.problems import Certificate, FreeProblem, Problem
+from jaxmc.problems import Certificate, Problem
 from jaxmc.problems._promotion import has_double, promoted
 from jaxmc.solvers import Solution, Solver, Status, _loop
 
@@ -165,7 +165,7 @@ def leave_out_quietly(
 
 
 @jax.jit
-def _framed(problem: FreeProblem, full: Certificate) -> tuple[Problem, Certificate]:
+def _framed(problem: Problem, full: Certificate) -> tuple[Problem, Certificate]:
     """Scores and distances are the same in a frame, and its balls are far smaller."""
     framed, params = problem.framed(full.params)
     return framed, framed.certify(params, full.dual)

@@ -126,7 +126,9 @@ def _removed_solution(
     max_steps: Array,
 ) -> Solution:
     question = Questions(row, row)
-    best, steps, status = _run(problem, method, params, dual, question, score_tol, max_steps)
+    framed, params = problem.framed(params)
+    best, steps, status = _run(framed, method, params, dual, question, score_tol, max_steps)
+    best = problem.unframed(framed, best)
     if isinstance(problem, FlatProblem):
         best = best._replace(dual=best.dual.at[row].set(0))
     return _loop.as_solution(problem, best, steps, status)

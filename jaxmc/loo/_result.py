@@ -135,10 +135,10 @@ def _read_scores(problem: FlatProblem, scores: Array, score_error: Array) -> tup
     sizes = jnp.where(problem.free & (scores == NEVER), 0, abs(scores))
     score_error += 2 * violation_rounding(problem, sizes.max(-1))
     loss = problem.row_loss
-    # The loss of a class that the fit has never seen is infinite.
+    fields = margin, loss.value(violations), loss.value_error(violations, score_error)
     unseen = problem.free & (margin < NEVER / 2)
-    loss_error = jnp.where(unseen, jnp.inf, loss.value_error(violations, score_error))
-    return margin, loss.value(violations), loss_error
+    ends = -np.inf, np.inf, np.inf
+    return tuple(jnp.where(unseen, end, field) for end, field in zip(ends, fields, strict=True))
 
 
 def _predict(problem: FlatProblem, rows: np.ndarray, scores: np.ndarray) -> np.ndarray:

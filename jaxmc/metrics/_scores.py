@@ -10,6 +10,7 @@ from scipy.special import expit
 
 from jaxmc.loo._probabilities import Link
 from jaxmc.problems import FlatProblem
+from jaxmc.problems.intercept._frame import NEVER
 
 # 512 roundings, for formulas of a few dozen.
 SLACK = 2.0**-44
@@ -49,6 +50,7 @@ class Scores(NamedTuple):
         """A row with a score of NaN, or near overflow, gets equal ones and no bound."""
         scores, error = np.asarray(scores, float), np.asarray(score_error, float)
         mask = True if mask is None else np.asarray(mask, bool)
+        mask = mask & (scores != NEVER)
         known = ((abs(scores) < 1e150) | np.logical_not(mask)).all(1)
         values = np.where(mask, np.where(known[:, None], scores, 0), -np.inf)
         return cls(values, np.where(known & (error >= 0), error, np.inf))

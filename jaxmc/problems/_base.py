@@ -82,6 +82,20 @@ class Problem(abc.ABC):
         """The problem in which such an intercept is penalised like any coefficient."""
         return self
 
+    def framed(self, params: Array) -> tuple[Self, Array]:
+        """The same problem, and about the same parameters, in coordinates that suit solving."""
+        return self, params
+
+    def unframed(self, framed: Any, certificate: Certificate) -> Certificate:
+        """A certificate of that problem, as one of this."""
+        return certificate
+
+    def recertified(self, params: Array, dual: Array) -> Certificate:
+        """The certificate that solving would give. Its parameters are within rounding of these,
+        and in float64 its gap holds for both."""
+        framed, params = self.framed(params)
+        return self.unframed(framed, framed.certify(params, dual))
+
     def for_solvers(self, params: Array) -> tuple[Self, Array]:
         """The problem and the start that a solver is given."""
         return self, params

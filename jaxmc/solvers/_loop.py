@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxmc import _inputs
 from jaxmc._numerics.rounding import is_double
 from jaxmc._numerics.serial import when
-from jaxmc.problems import Certificate, FreeProblem, Problem
+from jaxmc.problems import Certificate, Problem
 from jaxmc.solvers._base import Goal, Solution, Solver, Status, select
 from jaxmc.solvers._default import Method, Relay, default_method
 
@@ -75,9 +75,7 @@ def solve_to(
 
     The status speaks of the gap alone.
     """
-    given = problem
-    if isinstance(problem, FreeProblem):
-        problem, params = problem.framed(params)
+    given, (problem, params) = problem, problem.framed(params)
 
     def small_gap(certificate: Certificate) -> Array:
         gap, value = certificate.gap(problem), certificate.primal_value
@@ -94,8 +92,7 @@ def solve_to(
 
     best, steps, status = run(problem, method, params, dual, goal, max_steps, params.any())
     status = jnp.where(small_gap(best), int(Status.CONVERGED), status)
-    if isinstance(problem, FreeProblem) and problem is not given:
-        best = problem.unframed(best)
+    best = given.unframed(problem, best)
     return as_solution(problem, best, steps, status), best
 
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 import scipy.sparse
-from reference import ACCURACY, LBFGS, Case, _cvxpy_losses, assert_true, make_case
+from reference import ACCURACY, LBFGS, Case, assert_true, cvxpy_losses, make_case
 
 import jaxmc
 from jaxmc import Candidates, bounds, solvers
@@ -55,7 +55,7 @@ class Lists(Case):
             return lambda weights: newton(self.but(weights=weights))
         params, weights = cp.Variable(self.x.shape[-1]), cp.Parameter(len(self.y), nonneg=True)
         scores = cp.vstack([rows @ params for rows in self.x])
-        risk = weights @ _cvxpy_losses(cp, self, scores)
+        risk = weights @ cvxpy_losses(cp, self, scores)
         program = cp.Problem(cp.Minimize(cp.sum_squares(params) / 2 + self.C * risk))
 
         def solve(values):

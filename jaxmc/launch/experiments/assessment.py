@@ -13,7 +13,7 @@ from jaxmc.launch.inputs.examples import best
 from jaxmc.launch.inputs.job import Job
 from jaxmc.launch.reports.description import Fitted
 from jaxmc.loo._ball import exact_scores
-from jaxmc.problems import FreeProblem, Reading
+from jaxmc.problems import Reading
 from jaxmc.solvers import Solution
 
 
@@ -42,8 +42,7 @@ def assess(job: Job, fitted: Fitted, with_proof: bool) -> Assessment:
 @jax.jit
 def exact_reading(problem: jaxmc.Problem, solution: Solution) -> Reading:
     """Each row's scores under the exact solution."""
-    certify = problem.recertified if isinstance(problem, FreeProblem) else problem.certify
-    reading = exact_scores(problem, certify(solution.params, solution.dual))
+    reading = exact_scores(problem, problem.recertified(solution.params, solution.dual))
     sound = jnp.isfinite(solution.gap)
     return reading._replace(score_error=jnp.where(sound, reading.score_error, jnp.inf))
 

@@ -95,7 +95,7 @@ def _rerouted(problem: FreeProblem, highest: Array) -> Callable[[Array], _Repair
 
 
 def certify(problem: FreeProblem, params: Array, dual: Array) -> Certificate:
-    """`Problem.certify`. In a frame, the gap holds for the rounded `outward` parameters too."""
+    """`Problem.certify`. In a frame, its bounds hold for the rounded `outward` parameters too."""
     params, problem = problem.admissible(params), problem.restricted()
     dtype, smooth, zero = problem.dtype, problem.loss.smooth, jnp.zeros((), problem.dtype)
     penalized, weights = problem.penalized, params[:-1]
@@ -137,6 +137,7 @@ def certify(problem: FreeProblem, params: Array, dual: Array) -> Certificate:
         half = jnp.sqrt(norm_gap / modulus / 2)
         radius = widen * (half + jnp.sqrt(half**2 + loss_gap / modulus))
         radius = widen * jnp.hypot(radius, stiffness.distance(problem, slope, radius) / problem.unit)
+        radius += widen * slip * problem.num_classes**0.5 / problem.unit
         # A smooth function that is never negative has a small slope where it is small.
         steep = stiffness.scale * problem.num_classes * problem.row_costs.sum() / 2
         gap, noise = (widen * (jnp.sqrt(g) + slip * jnp.sqrt(steep)) ** 2 for g in (gap, noise))

@@ -92,30 +92,23 @@ class FreeProblem(FlatProblem):
         return self.restricted(), params.at[-1].add(-self.idle(params[-1]))
 
     def framed(self, params: Array) -> tuple[Self, Array]:
-        """The same problem and about the same parameters in a `Frame`, if the rows are dense."""
         if self.frame is not None or not isinstance(self.features, Dense):
             return self, params
         frame = Frame.of(x := self.features.x[:, :-1])
         return self.but(features=Dense.of(frame.rows(x)), frame=frame), frame.inward(params)
 
-    def unframed(self, certificate: Certificate) -> Certificate:
-        """A certificate of this problem, as one of the problem that it was `framed` from."""
-        assert self.frame is not None
+    def unframed(self, framed: "FreeProblem", certificate: Certificate) -> Certificate:
+        if framed is self or (frame := framed.frame) is None:
+            return certificate
         assert certificate.enclosure is not None
-        params, slip = self.frame.outward(certificate.params)
+        params, _ = frame.outward(certificate.params)
         radius, widen = certificate.enclosure.radius, 1 + gamma(len(params) + 16, self.dtype)
         enclosure = certificate.enclosure._replace(
-            radius=widen * (radius * self.frame.stretch() + slip * self.num_classes**0.5),
-            framed=(self.frame, widen * (radius + slip * self.num_classes**0.5 / self.frame.unit)),
+            radius=widen * radius * frame.stretch(),
+            framed=(frame, radius),
         )
         unknown = jnp.full_like(radius, jnp.inf)
         return certificate._replace(params=params, residual_error=unknown, enclosure=enclosure)
-
-    def recertified(self, params: Array, dual: Array) -> Certificate:
-        """The certificate that solving would give, of parameters within rounding of these."""
-        framed, params = self.framed(params)
-        certificate = framed.certify(params, dual)
-        return certificate if framed is self else framed.unframed(certificate)
 
     def certify(self, params: Array, dual: Array, paired: bool = False) -> Certificate:
         return _certificate.certify(self, params, dual)

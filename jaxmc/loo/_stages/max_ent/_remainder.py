@@ -30,7 +30,9 @@ def single_origin(run: Run) -> Origin | None:
     """The full solution for float32 products, if those are worth compiling. Predictions leave too
     few rows open for that."""
     loose = _LEAST_SINGLE_TOL <= run.options.score_tol < np.inf
-    pays = loose and is_double(run.problem.dtype) and has_long_passes(run.problem)
+    # The ordinary certificate of a free intercept is dearer, and its ball is wider.
+    pays = has_long_passes(run.problem) or run.problem.free
+    pays = pays and loose and is_double(run.problem.dtype)
     return run.shared(_origin) if pays else None
 
 
