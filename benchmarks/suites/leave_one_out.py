@@ -35,7 +35,9 @@ def against_loop(data: Data, effort: Effort, loss: str, need: str) -> Row:
 def against_penalized(data: Data, effort: Effort) -> Row:
     """Maxent with a free intercept, against our own with a constant feature."""
     constant = Data(np.column_stack([data.x, np.ones(len(data.y))]), data.y)
-    free = functools.partial(ours.leave_one_out, data, "max_ent", "scores", SCORE_TOL, intercept="free")
+    free = functools.partial(
+        ours.leave_one_out, data, "max_ent", "scores", SCORE_TOL, intercept="free"
+    )
     penalized = functools.partial(ours.leave_one_out, constant, "max_ent", "scores", SCORE_TOL)
     first, loo = free()
     peak, met = memory.peak_bytes(), loo.converged.mean()

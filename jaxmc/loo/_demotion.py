@@ -28,7 +28,9 @@ def demoted_solution(solution: Solution, single: Problem, double: Problem) -> So
 def _judge(
     single: Problem, double: Problem, solution: Solution, params: Array
 ) -> tuple[Solution, Array]:
-    certificate = double.recertified(params.astype(double.dtype), solution.dual.astype(double.dtype))
+    certificate = double.recertified(
+        params.astype(double.dtype), solution.dual.astype(double.dtype)
+    )
     judged = _loop.as_solution(double, certificate, solution.steps, solution.status)
     return judged, single.feasible(jnp.asarray(solution.dual, np.float32))
 

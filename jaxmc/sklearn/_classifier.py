@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from typing import Literal, Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import numpy as np

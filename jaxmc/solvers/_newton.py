@@ -72,7 +72,9 @@ class Newton(FlatSolver):
     def init(self, problem: FlatProblem, params: Array, dual: Array) -> _State:
         vector = problem.features.lift(params)
         violations = problem.violations(problem.features.scores(vector))
-        splitting = None if problem.penalized.block_normed else Splitting.start(problem, vector, dual)
+        splitting = (
+            None if problem.penalized.block_normed else Splitting.start(problem, vector, dual)
+        )
         if problem.loss.smooth:
             state = _State(vector, dual, violations, dual, jnp.ones((), problem.dtype), splitting)
             if hessians.is_factorised(problem) or not uses_moments(problem.penalized):

@@ -78,7 +78,9 @@ def _cvxpy(case):
     risk = case.C * case.weights @ cvxpy_losses(cp, case, scores)
     with warnings.catch_warnings(action="ignore"):
         tight = dict.fromkeys(("tol_gap_abs", "tol_gap_rel", "tol_feas"), 1e-10)
-        cp.Problem(cp.Minimize(penalty + risk), [cp.sum(params[-1]) == 0]).solve("CLARABEL", **tight)
+        cp.Problem(cp.Minimize(penalty + risk), [cp.sum(params[-1]) == 0]).solve(
+            "CLARABEL", **tight
+        )
     return params.value
 
 

@@ -65,7 +65,9 @@ def judged(problem, params):
     return certificate.params, certificate.gap(problem), certificate.radius(), reading
 
 
-@pytest.mark.parametrize("dtype", [np.float64, pytest.param(np.float32, marks=pytest.mark.rounding)])
+@pytest.mark.parametrize(
+    "dtype", [np.float64, pytest.param(np.float32, marks=pytest.mark.rounding)]
+)
 def test_the_ball_of_any_iterate_holds_the_solution(dtype):
     rng, proved = np.random.default_rng(0), 0
     for seed, (C, shift) in enumerate([(1e-3, 0), (0.1, 3), (1, 1500), (1e3, 0), (1, 0)]):
@@ -74,7 +76,9 @@ def test_the_ball_of_any_iterate_holds_the_solution(dtype):
         best, problem, seen = optimum(case), problem_of(case, dtype), present(case)
         for size in np.logspace(-7, 0, 45):
             # Errors in W alone, in b alone, and in both.
-            noise = size * rng.normal(size=best.shape) * rng.integers(2, size=2)[[0, 0, 0, 0, 1], None]
+            noise = (
+                size * rng.normal(size=best.shape) * rng.integers(2, size=2)[[0, 0, 0, 0, 1], None]
+            )
             noise[-1] -= shift * noise[:-1].sum(0)
             params, gap, radius, reading = judged(problem, (best + noise).astype(dtype))
             assert objective(case, params) - objective(case, best) <= gap

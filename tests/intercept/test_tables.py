@@ -57,7 +57,10 @@ def test_a_rare_class_keeps_its_share():
 
 @pytest.mark.filterwarnings("ignore:the best C")
 def test_selection_decides_every_held_out_row():
-    options, folds = {"loss": jaxmc.MaxEnt(), "C": [0.01, 1], "intercept": "free"}, np.arange(100) % 4
+    options, folds = (
+        {"loss": jaxmc.MaxEnt(), "C": [0.01, 1], "intercept": "free"},
+        np.arange(100) % 4,
+    )
     centred = X - [2005, 0]
     by_folds = jaxmc.selection.select(X, Y, folds=folds, **options)
     validated = jaxmc.selection.select(X, Y, validation=(X[:40] + 1, Y[:40]), **options)

@@ -49,7 +49,9 @@ def make_problem(
     rows = _names.frames(x=x, mask=x.mask if joint else mask, cost=cost)
     _names.warn_of_row_order(**rows, y=y, weights=weights)
     if joint:
-        _refuse_class_blocks(loss, regularizer, kernel=kernel, intercept=intercept, mask=mask, class_cost=class_cost)
+        _refuse_class_blocks(
+            loss, regularizer, kernel=kernel, intercept=intercept, mask=mask, class_cost=class_cost
+        )
         x, mask = as_lists(x)
         num_classes = _count_places(mask, num_classes)
         cost = None if cost is None else padded_costs(cost, mask)

@@ -32,7 +32,10 @@ def require_optimum(kernel: Any, labels: Any, weights: Any, mask: Any) -> None:
     labels, mask = np.asarray(labels)[counted], np.asarray(mask)[counted]
     classes = np.unique(labels)
     rivals = np.array([mask[labels == label].any(0)[classes] for label in classes], ndmin=2)
-    if rivals.size and scipy.sparse.csgraph.connected_components(rivals, connection="strong")[0] > 1:
+    if (
+        rivals.size
+        and scipy.sparse.csgraph.connected_components(rivals, connection="strong")[0] > 1
+    ):
         raise ValueError(
             "with this mask a free intercept has no single best value: some classes are never "
             f"candidates in the rows of the others. {OTHERWISE}"

@@ -16,7 +16,12 @@ from jaxmc._numerics.rounding import gamma, matmul, norm, row_roundings, underfl
 from jaxmc.losses import MaxEnt
 from jaxmc.losses._base import is_label
 from jaxmc.problems._certificate import Certificate, Enclosure, Imbalance
-from jaxmc.problems.flat._certificate import at_dual, at_maximizer, bounded_violations, bounded_dual_params
+from jaxmc.problems.flat._certificate import (
+    at_dual,
+    at_maximizer,
+    bounded_dual_params,
+    bounded_violations,
+)
 from jaxmc.problems.flat._penalty_gap import penalty_gap
 from jaxmc.problems.intercept._frame import finite
 from jaxmc.problems.intercept._graph import least_curvature
@@ -109,7 +114,10 @@ def certify(problem: FreeProblem, params: Array, dual: Array) -> Certificate:
         stiffness = _Stiffness.at(problem, violations, error, terms.dual)
         repair: Callable[[Array], _Repair] = stiffness.repair
     else:
-        terms, repair = at_dual(problem, violations, error + 2 * slip, dual), _rerouted(problem, highest)
+        terms, repair = (
+            at_dual(problem, violations, error + 2 * slip, dual),
+            _rerouted(problem, highest),
+        )
     vector, vector_error = bounded_dual_params(problem, terms)
     roundings = problem.num_rows + 3 * row_roundings(problem.num_classes)
     losses = (problem.row_costs * problem.row_loss.value(highest)).sum()
@@ -136,7 +144,9 @@ def certify(problem: FreeProblem, params: Array, dual: Array) -> Certificate:
         modulus = penalized.regularizer.modulus
         half = jnp.sqrt(norm_gap / modulus / 2)
         radius = widen * (half + jnp.sqrt(half**2 + loss_gap / modulus))
-        radius = widen * jnp.hypot(radius, stiffness.distance(problem, slope, radius) / problem.unit)
+        radius = widen * jnp.hypot(
+            radius, stiffness.distance(problem, slope, radius) / problem.unit
+        )
         radius += widen * slip * problem.num_classes**0.5 / problem.unit
         # A smooth function that is never negative has a small slope where it is small.
         steep = stiffness.scale * problem.num_classes * problem.row_costs.sum() / 2

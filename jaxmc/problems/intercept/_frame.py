@@ -46,7 +46,9 @@ class Frame(NamedTuple):
         moved = jax.lax.optimization_barrier(x - shift)
         shift = jnp.where(((moved + shift == x) & (x - moved == shift)).all(0), shift, 0)
         length = jnp.sqrt(((x - shift) ** 2).sum(1).mean())
-        return cls(shift, power_of_two_above(jnp.clip(jnp.where(length > 0, length, 1) / 2, *_UNITS)))
+        return cls(
+            shift, power_of_two_above(jnp.clip(jnp.where(length > 0, length, 1) / 2, *_UNITS))
+        )
 
     def rows(self, x: Array) -> Array:
         return jnp.concatenate([x - self.shift, jnp.full_like(x[:, :1], self.unit)], 1)

@@ -84,7 +84,9 @@ class FreeProblem(FlatProblem):
     def idle(self, intercept: Array) -> Array:
         """The projection of b on the directions that change no loss."""
         present = self.present
-        mean = jnp.where(present, intercept, 0).sum() / jnp.maximum(present.sum(dtype=self.dtype), 1)
+        mean = jnp.where(present, intercept, 0).sum() / jnp.maximum(
+            present.sum(dtype=self.dtype), 1
+        )
         return jnp.where(present, mean, intercept)
 
     def for_solvers(self, params: Array) -> tuple[Self, Array]:
