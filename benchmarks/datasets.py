@@ -43,8 +43,8 @@ def is_available(name: str | None, folder: Path | None) -> bool:
 
 @functools.cache
 def load(name: str, folder: Path | None) -> Data:
-    """Text and the unscaled sets as they are; embeddings in rows of unit length; digits over 16; the rest standardised by
-    their training rows, and over √d."""
+    """Text and the unscaled sets as they are; embeddings in rows of unit length; digits over 16;
+    the rest standardised by their training rows, and over √d."""
     from sklearn.datasets import load_digits, load_svmlight_files
 
     if name == "digits":

@@ -43,7 +43,7 @@ def batch_solvers(x: Any, y: np.ndarray) -> list[str]:
 def fit(
     setting: Setting, x: Any, y: np.ndarray, C: float = 1.0, start: np.ndarray | None = None
 ) -> Timed:
-    """The (d, c) parameters, and then any intercept. Logistic regression is warm-started from `start`."""
+    """The (d, c) parameters, and then any intercept. Logistic regression starts from `start`."""
     model = make_model(setting, C)
     if start is not None:
         model.warm_start, model.coef_ = True, start.T.copy()

@@ -35,8 +35,8 @@ def _obstacle(problem: Problem) -> str | None:
         )
     if not problem.penalized.block_normed:
         return (
-            f"{type(problem.penalized.regularizer).__name__} may have kinks, and only the block norm is "
-            "known to have a Hessian. Use norm_order in place of regularizer"
+            f"{type(problem.penalized.regularizer).__name__} may have kinks, and only the block "
+            "norm is known to have a Hessian. Use norm_order in place of regularizer"
         )
     if not is_traced(problem.norm_order) and np.asarray(problem.norm_order) == 1:
         return "at norm_order 1 the solution need not be unique. Use norm_order 1.01"

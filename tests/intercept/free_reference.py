@@ -37,7 +37,7 @@ def objective(case, params):
     weights, ratio = np.asarray(params, np.longdouble)[:-1], case.l1_ratio or 0
     penalty = (1 - ratio) * (weights**2).sum() / 2 + ratio * abs(weights).sum()
     losses = restricted(case).losses(scores_of(case, params))
-    return np.mean(case.weights * losses) + case.lam * penalty
+    return float(np.mean(case.weights * losses) + case.lam * penalty)
 
 
 def optimum(case):

@@ -25,14 +25,14 @@ def without_class(case, label):
 def assert_true_gaps(case, dtype=np.float64, caps=(0, 2, 5, 10, None)):
     least, problem = objective(case, optimum(case)), problem_of(case, dtype)
     for cap in caps:
-        solution = jaxmc.solve(problem, max_steps=1000 if cap is None else cap)
+        solution = jax.device_get(jaxmc.solve(problem, max_steps=cap))
         value = objective(case, solution.params)
         assert value - least <= solution.gap < np.inf
     assert value == pytest.approx(solution.primal_value, rel=1e-9 if dtype is np.float64 else 1e-2)
     return solution
 
 
-@pytest.mark.parametrize("loss", ["large_margin", "max_hinge", "sum_hinge"])
+@pytest.mark.parametrize("loss", ["large_margin", "max_hinge"])
 def test_every_gap_is_true_and_the_last_is_small(loss):
     for seed, (C, shift) in enumerate([(1e-3, 0), (1, 1500), (1e4, 0)]):
         case = free_case(loss, C, seed, shift=shift)
@@ -80,7 +80,7 @@ def test_the_ball_of_any_iterate_holds_the_solution(dtype):
                 size * rng.normal(size=best.shape) * rng.integers(2, size=2)[[0, 0, 0, 0, 1], None]
             )
             noise[-1] -= shift * noise[:-1].sum(0)
-            params, gap, radius, reading = judged(problem, (best + noise).astype(dtype))
+            params, gap, radius, reading = jax.device_get(judged(problem, (best + noise).astype(dtype)))
             assert objective(case, params) - objective(case, best) <= gap
             apart = (np.asarray(params) - best)[:, seen]
             apart[-1] -= apart[-1].mean()

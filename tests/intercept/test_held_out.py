@@ -44,7 +44,7 @@ def test_one_refit_is_in_the_users_units():
 
 @pytest.mark.parametrize("sparse", [False, True])
 def test_a_class_that_loses_its_only_row_is_never_predicted(sparse):
-    case, row = with_lone_row(free_case("large_margin", sparse=sparse))
+    case, row = with_lone_row(free_case("max_ent", sparse=sparse))
     problem = problem_of(case)
     loo = jaxmc.leave_one_out(problem)
     assert loo.converged.all()

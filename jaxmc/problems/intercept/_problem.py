@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxmc._numerics.pytree import register_variant
 from jaxmc._numerics.rounding import Product, gamma, norm
+from jaxmc._part import validated
 from jaxmc.features._dense import Dense
 from jaxmc.losses import Loss, LqHinge, MaxEnt, MaxHinge, SumHinge
 from jaxmc.losses._base import is_label
@@ -40,9 +42,11 @@ class FreeProblem(FlatProblem):
         regularizer = self.regularizer
         if isinstance(regularizer, Regularizer) and type(regularizer) is not SparingIntercept:
             object.__setattr__(self, "regularizer", SparingIntercept(regularizer))
+        # A problem of other things than arrays is a tree of axes for `jax.vmap`, or the like.
+        if isinstance(self.loss, Loss) and isinstance(self.weights, Array | np.ndarray):
+            known = isinstance(original, FreeProblem) and regularizer is original.regularizer
+            require_parts(self.loss, self.penalty if known else validated(self.penalty, self.dtype))
         super().__post_init__(original)
-        if isinstance(self.loss, Loss) and isinstance(regularizer, Regularizer):
-            require_parts(self.loss, self.penalty)
 
     @property
     def free(self) -> bool:
