@@ -40,7 +40,8 @@ def top_k_error(predictions: Predictions, labels: np.ndarray, k: int, sample: Sa
     """The share of rows in which k rivals are ahead of the label. The lower index wins a tie."""
     values, error = predictions.scores.values, predictions.scores.error[:, None]
     classes, own = np.arange(values.shape[1]), labels[:, None]
-    leads = values - np.take_along_axis(values, own, 1)
+    with np.errstate(invalid="ignore"):  # A label that the fit never saw scores -inf.
+        leads = values - np.take_along_axis(values, own, 1)
     rivals, sure = (classes != own) & (values > -np.inf), predictions.cases().low
     surely, maybe = (leads > error) | sure, (leads >= -error) & ~np.take_along_axis(sure, own, 1)
     seemingly = (leads > 0) | ((leads == 0) & (classes < own))

@@ -139,7 +139,9 @@ def _mean_losses(
     share = 0.5 if binary else 1
     brier = Ends(*(share * end for end in brier_scores(odds, labels)))
     rows = {"log_loss": (log_losses(odds, labels), np.inf), "brier": (brier, 2 * share)}
-    intervals = sample.means(np.column_stack([ends.value for ends, _ in rows.values()]), seed)
+    values = np.column_stack([ends.value for ends, _ in rows.values()])
+    infinite = np.isinf(values).any(0)
+    intervals = np.where(infinite, np.inf, sample.means(np.where(infinite, 0, values), seed))
     return {
         name: Metric.of(weighted_mean(ends, sample.weights, most), tuple(np.clip(each, 0, most)))
         for (name, (ends, most)), each in zip(rows.items(), np.transpose(intervals), strict=True)

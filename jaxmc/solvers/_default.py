@@ -60,8 +60,12 @@ def default_method(problem: Problem) -> Method:
     size = features.width * problem.num_classes
     # On a smooth loss and dense rows, Newton's method is a match for longer.
     least = _LEAST_RELAY_WORK * (8 if smooth and isinstance(features, Dense) else 1)
-    if not CoordinateAscent.takes(problem) or problem.num_rows * size < least:
+    if problem.num_rows * size < least:
+        return Newton()
+    if MixedLBFGS.suits(problem):
+        return Relay(MixedLBFGS(), Newton())
+    if not CoordinateAscent.takes(problem):
         return Newton()
     if not problem.block_normed and (problem.known_modulus or 0) < _LEAST_RELAY_MODULUS:
         return Relay(Recentred(), Newton())
-    return Relay(MixedLBFGS() if MixedLBFGS.suits(problem) else CoordinateAscent(), Newton())
+    return Relay(CoordinateAscent(), Newton())

@@ -21,6 +21,7 @@ from jaxmc.hessians._lbfgs import Memory
 from jaxmc.losses import MaxEnt
 from jaxmc.losses._base import is_label
 from jaxmc.problems import Certificate, FlatProblem
+from jaxmc.problems._certificate import Enclosure
 from jaxmc.solvers._base import FlatSolver, Goal
 
 _NARROW = jnp.float32
@@ -36,6 +37,8 @@ _DRIFT = 0.5
 # Each class has directions in which its own rows are far stiffer than the mean of all classes.
 _STIFFENING = 3.0
 _MAX_TRIALS = 30
+# The certificate of a free intercept overstates the gradient by about this much.
+_FREE_CAUTION = 3.0
 
 
 class _Preconditioner(NamedTuple):
@@ -123,7 +126,7 @@ class MixedLBFGS(FlatSolver):
     @staticmethod
     def suits(problem: FlatProblem) -> bool:
         rows, classes = problem.dual_shape
-        plain = type(problem.loss) is MaxEnt and problem.euclidean
+        plain = type(problem.loss) is MaxEnt and problem.penalized.euclidean
         narrow = problem.features.width <= min(_MAX_WIDTH, _MAX_WIDTH_PER_CLASS * classes, rows)
         held = isinstance(problem.features, Dense) and rows * classes <= _MAX_SCORES
         return plain and narrow and held
@@ -152,6 +155,15 @@ class MixedLBFGS(FlatSolver):
         return state.vector.T, jnp.zeros(problem.dual_shape, problem.dtype)
 
 
+def _estimate(problem: FlatProblem, params: Array, value: Array, slope: Array) -> Certificate:
+    """For a gradient of that length."""
+    if not problem.free:
+        return Certificate.estimate(problem, params, value, 0 * slope)._replace(residual_norm=slope)
+    slope *= _FREE_CAUTION
+    estimate = Certificate.estimate(problem, params, value, slope**2 / 2)
+    return estimate._replace(enclosure=Enclosure(slope, slope))
+
+
 def _round(problem: FlatProblem, state: _State, steps: Array, goal: Goal) -> tuple[_State, Array]:
     """Steps until the goal seems met or the gradient needs computing afresh, and whether the
     progress is slow."""
@@ -161,19 +173,22 @@ def _round(problem: FlatProblem, state: _State, steps: Array, goal: Goal) -> tup
     x, transpose = features.x.astype(_NARROW), features.transpose.astype(_NARROW)
     narrow_costs, narrow_scale = costs.astype(_NARROW), scale.astype(_NARROW)
 
+    def penalized(vector: Array) -> Array:
+        return vector.at[:, -1].set(0) if problem.free else vector
+
     state = state._replace(vector=_centered(state.vector))
     at_label = is_label(problem.labels, problem.num_classes)
     logits = scale * jnp.where(at_label, 0, problem.violations(features.scores(state.vector.T)))
     top = logits.max(1, keepdims=True)
     terms = jnp.exp(logits - top)
     totals = terms.sum(1, keepdims=True)
-    gradient = state.vector + features.adjoint(costs[:, None] * (terms / totals - at_label)).T
+    gradient = penalized(state.vector) + features.adjoint(costs[:, None] * (terms / totals - at_label)).T
     first_loss = (costs * (jnp.log(totals) + top)[:, 0]).sum()
     anchor = _Anchor(*(a.astype(_NARROW) for a in ((logits - top).T, terms.T, totals[:, 0])))
     spent = _ROUND_GAIN**2 * (gradient**2).sum()
 
     def value(vector: Array, point: _Point) -> Array:
-        return (vector**2).sum() / 2 + (first_loss + point.loss) / scale
+        return (penalized(vector) ** 2).sum() / 2 + (first_loss + point.loss) / scale
 
     def refreshed(old: _Preconditioner, point: _Point) -> _Preconditioner:
         probabilities = anchor.terms * (1 / anchor.totals) + point.probabilities
@@ -196,7 +211,7 @@ def _round(problem: FlatProblem, state: _State, steps: Array, goal: Goal) -> tup
             logits = point.logits + length * narrow_scale * change
             moved = anchor.moved(logits, problem.labels, narrow_costs)
             slopes = ((moved.probabilities - point.probabilities) * change).sum(0)
-            rise = (length * (direction**2).sum() + (narrow_costs * slopes).sum()) / descent
+            rise = (length * (penalized(direction) ** 2).sum() + (narrow_costs * slopes).sum()) / descent
             lower = value(state.vector + length * direction, moved) <= highest
             accepted = (rise <= 1) | ((rise <= 1.7) & lower)
             shorter = length * jnp.clip(jnp.nan_to_num(1 / rise), 0.1, 0.5).astype(_NARROW)
@@ -208,15 +223,14 @@ def _round(problem: FlatProblem, state: _State, steps: Array, goal: Goal) -> tup
             (point, jnp.ones((), _NARROW), jnp.array(False), 0),
         )
         move, shift = length * direction, narrow_costs * (moved.probabilities - point.probabilities)
-        turn = move + matmul(shift, x)
+        turn = penalized(move) + matmul(shift, x)
         gradient = _centered(gradient) + turn
         square = (gradient**2).sum()
         sound = accepted & (descent > 0) & jnp.isfinite(square)
         vector = jnp.where(sound, state.vector + move, state.vector)
 
         objective = problem.lam * value(vector, moved)
-        estimate = Certificate.estimate(problem, vector.T, objective, 0 * square)
-        met = goal(estimate._replace(residual_norm=state.caution * jnp.sqrt(square)))
+        met = goal(_estimate(problem, vector.T, objective, state.caution * jnp.sqrt(square)))
         least, judged = jnp.minimum(state.least, square), state.steps % _WINDOW == 0
         slow = ~sound | (judged & ~met & (_PACE * least > state.milestone))
         state = _State(

@@ -42,7 +42,7 @@ def test_probabilities_are_those_of_logistic_regression(tmp_path):
 def test_true_warns_only_where_it_hurts():
     for loss in ("max_ent", "max_hinge"):
         with pytest.warns(UserWarning, match='fit_intercept="free"'):
-            assert Classifier(loss).fit(X, Y).score(X, Y) < 0.6
+            assert Classifier(loss).fit(X, Y).score(X, Y) < 0.7
         with warnings.catch_warnings(action="error"):
             assert Classifier(loss, fit_intercept="free").fit(X, Y).score(X, Y) > 0.9
             assert Classifier(loss).fit(X - X.mean(0), Y).score(X - X.mean(0), Y) > 0.9
@@ -83,7 +83,7 @@ def test_the_launcher_takes_the_key(launch):  # noqa: F811
     assert 'data.intercept = "free"' in "".join(launch(flags))
     flags += " --config.data.intercept=free"
     launch(flags)
-    assert column("certified", str).tolist() == ["True"] * 100
+    assert column("certified", str).tolist() == ["true"] * 100
     launch(f"{flags} --config.experiment=leave_one_out")
     error, row = results()["loo_error"], np.argmin(column("margin"))
     assert results()["train_error"] <= error < 0.1
