@@ -108,7 +108,7 @@ def brier_scores(odds: Ends, labels: np.ndarray) -> Ends:
     value = expit(np.where(own, -odds.value, odds.value)) ** 2
     low, high = expit(nearest) ** 2, expit(furthest) ** 2
     # The rivals' probabilities add up to what the label's lacks.
-    rivals = (odds.value > -np.inf).sum(1) - 1
+    rivals = ((odds.value > -np.inf) & ~own).sum(1)
     least, most = low[own] * (1 + 1 / np.maximum(rivals, 1)), 2 * high[own]
     ends = Ends(value.sum(1), np.maximum(low.sum(1), least), np.minimum(high.sum(1), most))
     return _rounded(ends, rivals > 0, SLACK * own.shape[1], 2)

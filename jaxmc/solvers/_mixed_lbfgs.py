@@ -182,7 +182,9 @@ def _round(problem: FlatProblem, state: _State, steps: Array, goal: Goal) -> tup
     top = logits.max(1, keepdims=True)
     terms = jnp.exp(logits - top)
     totals = terms.sum(1, keepdims=True)
-    gradient = penalized(state.vector) + features.adjoint(costs[:, None] * (terms / totals - at_label)).T
+    gradient = (
+        penalized(state.vector) + features.adjoint(costs[:, None] * (terms / totals - at_label)).T
+    )
     first_loss = (costs * (jnp.log(totals) + top)[:, 0]).sum()
     anchor = _Anchor(*(a.astype(_NARROW) for a in ((logits - top).T, terms.T, totals[:, 0])))
     spent = _ROUND_GAIN**2 * (gradient**2).sum()
@@ -211,7 +213,9 @@ def _round(problem: FlatProblem, state: _State, steps: Array, goal: Goal) -> tup
             logits = point.logits + length * narrow_scale * change
             moved = anchor.moved(logits, problem.labels, narrow_costs)
             slopes = ((moved.probabilities - point.probabilities) * change).sum(0)
-            rise = (length * (penalized(direction) ** 2).sum() + (narrow_costs * slopes).sum()) / descent
+            rise = (
+                length * (penalized(direction) ** 2).sum() + (narrow_costs * slopes).sum()
+            ) / descent
             lower = value(state.vector + length * direction, moved) <= highest
             accepted = (rise <= 1) | ((rise <= 1.7) & lower)
             shorter = length * jnp.clip(jnp.nan_to_num(1 / rise), 0.1, 0.5).astype(_NARROW)

@@ -13,6 +13,7 @@ import jaxmc
 from jaxmc.loo._ball import exact_scores
 from jaxmc.problems.intercept._frame import Frame
 from jaxmc.problems.intercept._graph import least_curvature
+from jaxmc.solvers._mixed_lbfgs import MixedLBFGS
 from jaxmc.solvers._sharded import require_shardable
 
 pytest.importorskip("cvxpy")
@@ -40,6 +41,14 @@ def test_every_gap_is_true_and_the_last_is_small(loss):
     solution = assert_true_gaps(without_class(free_case(loss, seed=3), 1))
     assert solution.converged
     assert solution.params[-1, 1] < -1e18
+
+
+def test_the_solver_of_large_fits_spares_the_intercept():
+    case = without_class(free_case("large_margin", shift=1500), 1)
+    solution = jaxmc.solve(problem_of(case), MixedLBFGS(), tol=1e-10)
+    assert solution.converged
+    assert solution.steps < 60
+    assert objective(case, solution.params) - objective(case, optimum(case)) <= solution.gap
 
 
 def test_the_elastic_net_leaves_the_intercept_alone():
@@ -80,7 +89,9 @@ def test_the_ball_of_any_iterate_holds_the_solution(dtype):
                 size * rng.normal(size=best.shape) * rng.integers(2, size=2)[[0, 0, 0, 0, 1], None]
             )
             noise[-1] -= shift * noise[:-1].sum(0)
-            params, gap, radius, reading = jax.device_get(judged(problem, (best + noise).astype(dtype)))
+            params, gap, radius, reading = jax.device_get(
+                judged(problem, (best + noise).astype(dtype))
+            )
             assert objective(case, params) - objective(case, best) <= gap
             apart = (np.asarray(params) - best)[:, seen]
             apart[-1] -= apart[-1].mean()

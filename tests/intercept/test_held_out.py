@@ -1,10 +1,14 @@
 """Leave-one-out with a free intercept, against brute-force refits."""
 
+import warnings
+
 import numpy as np
 import pytest
 from intercept.free_reference import assert_held_out, free_case, optimum, problem_of, scores_of
 
 import jaxmc
+from jaxmc.metrics._scores import Scores, brier_scores
+from jaxmc.problems.intercept._frame import NEVER
 
 
 def with_lone_row(case):
@@ -51,8 +55,17 @@ def test_a_class_that_loses_its_only_row_is_never_predicted(sparse):
     assert_held_out(case, loo)
     assert loo.probabilities[row, 3] == 0 == loo.probabilities[:, 2].max()
     assert loo.loss_error[case.y < 2].max() < 0.02
-    scores = jaxmc.metrics.evaluate(problem, loo)
-    assert scores.log_loss.value == np.inf
+    with warnings.catch_warnings(action="error"):
+        metrics = jaxmc.metrics.evaluate(problem, loo)
+    assert metrics.log_loss.value == np.inf
+    brier = np.average(((loo.probabilities - case.one_hot) ** 2).sum(1), weights=case.weights)
+    low, high = metrics.brier.certified_ends
+    assert low <= brier <= high < brier + 0.01
+
+
+def test_the_brier_score_of_an_unseen_label_counts_every_rival():
+    odds = Scores.of([[0, 0, 0, NEVER]], [1e-9]).log_odds(jaxmc.MaxEnt())
+    assert np.allclose(brier_scores(odds, np.array([3])), 4 / 3)
 
 
 def test_groups_may_take_a_whole_class():
@@ -76,6 +89,7 @@ def test_the_elastic_net_is_refitted():
 
 @pytest.mark.rounding
 @pytest.mark.usefixtures("x64_off")
+@pytest.mark.filterwarnings("ignore:.* rows are not certified")
 def test_bounds_hold_in_float32():
     for C in (100, 1):
         case = free_case("large_margin", C)

@@ -72,6 +72,9 @@ def test_selection_decides_every_held_out_row():
     for found in (by_folds, validated):
         assert np.array_equal(found.table["error_low"], found.table["error_high"])
         assert np.mean(jaxmc.predict(found.model, X) == Y) > 0.9
+    lone = np.where(np.arange(100) == 0, 2, Y.clip(0, 1))
+    with pytest.raises(ValueError, match="infinite at every point"):
+        jaxmc.selection.select(X, lone, folds=folds, metric="log_loss", **options)
     with pytest.raises(ValueError, match='True, False or "free"'):
         jaxmc.selection.select(X, Y, **options | {"intercept": "Free"})
 
