@@ -330,8 +330,8 @@ class Search:
         assert leader is not None
         if self.whole.problem.free and leader[0][0] == np.inf:
             raise ValueError(
-                "the held-out log loss is infinite at every point: some held-out row's class has no "
-                "training rows, so a free intercept gives it probability 0. Drop or merge such "
+                "the held-out log loss is infinite at every point: some held-out row's class has "
+                "no training rows, so a free intercept gives it probability 0. Drop or merge such "
                 "classes, choose by the error, or penalise the intercept"
             )
         table = {name: np.array([line[name] for line in lines]) for name in lines[0]}

@@ -85,7 +85,7 @@ def test_the_launcher_takes_the_key(launch):  # noqa: F811
     flags = "--config.data.train=years.csv --config.data.scale=none --overwrite"
     assert 'data.intercept = "free"' in "".join(launch(flags))
     flags += " --config.data.intercept=free"
-    launch(flags)
+    launch(f"{flags} --config.solver.tol=1e-12")
     assert column("certified", str).tolist() == ["true"] * 100
     launch(f"{flags} --config.experiment=leave_one_out")
     error, row = results()["loo_error"], np.argmin(column("margin"))
