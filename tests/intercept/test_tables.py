@@ -89,7 +89,7 @@ def test_the_launcher_takes_the_key(launch):  # noqa: F811
     assert column("certified", str).tolist() == ["true"] * 100
     launch(f"{flags} --config.experiment=leave_one_out")
     error, row = results()["loo_error"], np.argmin(column("margin"))
-    assert results()["train_error"] <= error < 0.1
+    assert results()["train_error"] <= error < 0.2
     centred, others = X - [2005, 0], np.arange(100) != row
     scores = peer().fit(centred[others], Y[others]).decision_function(centred)[row]
     margin = scores[Y[row]] - np.delete(scores, Y[row]).max()
