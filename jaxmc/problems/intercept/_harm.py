@@ -33,7 +33,8 @@ def penalty_harm(problem: FlatProblem, solution: Any, x: Any, setting: str) -> s
 
     with np.errstate(all="ignore"):
         means = shares @ x
-        squares = shares @ x.multiply(x) if scipy.sparse.issparse(x) else shares @ (x * x)
+        sparse = scipy.sparse.issparse(x)
+        squares = shares @ x.multiply(x) if sparse else np.einsum("i,ij,ij->j", shares, x, x)
         step = (means / (1 + stiffness * np.maximum(squares - means**2, 0)))[:-1]
         slope, moves = step @ means[:-1], x @ np.append(step, 0)
         bend = step @ step + stiffness * shares @ (moves - slope) ** 2
