@@ -30,6 +30,8 @@ _MAX_DOUBTS = 2**29
 # The error of the strangeness that each round of refits works for, in the rows that are this near
 # the threshold.
 _ROUNDS, _NEAR = (0.1, 1e-2, 1e-3, 1e-5, 1e-8, 1e-12), 0.15
+# The most by which a far row's error may exceed that.
+_LEEWAY = 100
 
 
 @jax.tree_util.register_dataclass
@@ -179,19 +181,22 @@ class _Tally:
             np.asarray(problem.reach) + np.mean(np.asarray(new.reach))
         )
         for error in _ROUNDS:
-            wanted = functools.partial(self._wanted, error / np.maximum(slopes, 1e-20))
+            least = error / np.maximum(slopes, 1e-20)
+            wanted = functools.partial(self._wanted, least)
             rows = np.flatnonzero(wanted(np.arange(problem.num_rows)) < np.inf)
             # The strangest rows close the pairs that the many plainer ones would be refitted for.
             rows = rows[np.argsort(-self._own[rows], kind="stable")]
             self._fits.refit(rows, kernel, self._keep, wanted)
-            # What the engine gave up on, it would give up on again.
-            self._reached[rows[wanted(rows) < np.inf]] = 0
+            # What the engine gave up on, it would give up on again. But a row can also be wanted
+            # still because the threshold has since moved towards it.
+            failed = (wanted(rows) < np.inf) & (self._reached[rows] > 2 * _LEEWAY * least[rows])
+            self._reached[rows[failed]] = 0
 
     def _wanted(self, least: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The pairs that stay open are near the threshold, so a far row needs less precision."""
         with np.errstate(invalid="ignore"):
             distances = np.nan_to_num(abs(self._own[rows] - self._threshold), posinf=0)
-        radii = least[rows] * np.clip(distances / _NEAR, 1, 100)
+        radii = least[rows] * np.clip(distances / _NEAR, 1, _LEEWAY)
         needed = (self._bits[rows] & self._open_bits).any(1)
         # A ball that is nearly small enough waits for the next round, which seldom wants it.
         return np.where(needed & (self._reached[rows] > 2 * radii), radii, np.inf)
