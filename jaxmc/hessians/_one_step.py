@@ -105,7 +105,7 @@ def _by_whole(features: Dense, terms: _Terms) -> Array:
     blocks += jnp.trace(blocks) / classes**2
     inverse = _inverse(blocks.swapaxes(1, 2).reshape(classes * width, -1))
     first, second = np.triu_indices(classes)
-    pairs = inverse.reshape(classes, width, classes, width)[first, :, second]
+    pairs = features.pack(inverse.reshape(classes, width, classes, width)[first, :, second])
 
     def move(rows: Array) -> Array:
         forms = features.take(rows).quadratic_forms(pairs)

@@ -97,7 +97,7 @@ def _count_points(problem: FlatProblem, settings: Settings, grouped: bool) -> in
     where it keeps one core busy, and so do the estimates of large maxent on the Hessian's blocks.
     Other refits spread over the cores by themselves."""
     fast = type(problem.loss) is MaxEnt and problem.penalized.euclidean and settings.solver is None
-    if not (fast and on_cpu(problem)):
+    if not (fast and on_cpu(problem)) or problem.features.joint:
         return 1
     width, classes = problem.params_shape
     if _dense.can_store(problem):

@@ -28,7 +28,7 @@ def solved(sparse, C, loss="large_margin"):
 @pytest.fixture(autouse=True)
 def as_if_large(monkeypatch, skip_stages):
     skip_stages("refit", "newton_screen", "quasi_newton")
-    monkeypatch.setattr(_shared, "takes", lambda run: True)
+    monkeypatch.setattr(_shared, "takes", lambda run, **_: True)
     monkeypatch.setattr(_block_newton, "_CLASSES", 3)
     monkeypatch.setattr(_block_newton, "_LEAST_ROWS", 30)
     monkeypatch.setattr(_class_blocks, "_LEAST_ROWS", 30)

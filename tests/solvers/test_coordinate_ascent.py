@@ -37,7 +37,7 @@ def lanes(monkeypatch, skip_stages):
     monkeypatch.setattr(_pivoting, "MAX_SIZE", -1)
     monkeypatch.setattr(_class_refit, "blocks_fit", lambda _: False)
     monkeypatch.setattr(_shared_ascent, "blocks_fit", lambda _: False)
-    monkeypatch.setattr(_driver, "resolve", lambda *_: (SOLVER, np.int32(1000)))
+    monkeypatch.setattr(_driver, "resolve", lambda *_, **__: (SOLVER, np.int32(1000)))
     skip_stages("refit")
     _shared_ascent._refit_chunk.clear_cache()
 

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -51,11 +52,11 @@ def test_a_million_columns_are_fitted_and_scored(monkeypatch):
 
 @pytest.mark.parametrize("scale", ["none", "max_abs", "unit_norm"])
 def test_the_problem_gets_sparse_rows(scale, monkeypatch):
-    monkeypatch.setattr(jaxmc, "make_problem", lambda x, y, **options: x)
+    monkeypatch.setattr(jaxmc, "make_problem", lambda x, y, **_: SimpleNamespace(x=x, free=False))
     monkeypatch.setattr(scipy.sparse.csr_array, "toarray", pytest.fail)
     write(num_rows=5000, length=1)
     made = job.make_job(load("wide.toml", {"data.scale": scale}).config)
-    for x in (made.problem, made.sets["test"].x):
+    for x in (made.problem.x, made.sets["test"].x):
         assert (x.format, x.shape, x.nnz) == ("csr", (5000, WIDTH + 1), 2 * 5000)
         assert x.max() == (2 if scale == "none" else 1)
 
