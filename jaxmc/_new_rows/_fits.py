@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxmc import _inputs
 from jaxmc._new_rows._screens import Scores, Screens
 from jaxmc._numerics.rounding import is_double
-from jaxmc.loo._driver import polish, solve_removals
+from jaxmc.loo._driver import checked_seconds, polish, solve_removals
 from jaxmc.loo._lanes import count_threads, in_chunks, on_cpu
 from jaxmc.loo._removals import Balls, Reader, Removals
 from jaxmc.loo._stages.sets._descent import set_ups_from
@@ -38,11 +37,7 @@ class Fits:
         if not isinstance(solution, Solution | None):
             raise ValueError(f"solution must come from solve, but got a {type(solution).__name__}")
         self.problem, self.new, self._solution = problem, new, solution
-        self._deadline = np.inf
-        if max_seconds is not None and not np.array_equal(max_seconds, np.inf):
-            seconds = _inputs.as_scalar(max_seconds, "max_seconds", np.float64, positive=False)
-            _inputs.require(seconds >= 0, "max_seconds", "0 or more", seconds)
-            self._deadline = time.monotonic() + float(seconds)
+        self._deadline = time.monotonic() + checked_seconds(max_seconds)
         tol = _SMOOTH_TOL if problem.loss.smooth else _HINGE_TOL
         self.polish(tol if is_double(problem.dtype) else None)
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc._numerics.linalg import cholesky, factor_solve, plus_identity
+from jaxmc._numerics.linalg import cholesky, factor_inverse, plus_identity
 from jaxmc._numerics.rounding import matmul
 from jaxmc.features._dense import Dense
 from jaxmc.hessians._dense import data_hessian
@@ -48,7 +48,7 @@ class Coarse(NamedTuple):
         hessian = plus_identity(data_hessian(projected, curvature, costs))
 
         def inverse(matrix: Array) -> Array:
-            return factor_solve(cholesky(matrix), jnp.eye(len(matrix), dtype=matrix.dtype))
+            return factor_inverse(cholesky(matrix))
 
         shape, own = (classes, count, classes, count), jnp.arange(classes)
         blocks = jax.lax.map(inverse, hessian.reshape(shape)[own, :, own])

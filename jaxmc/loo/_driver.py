@@ -128,7 +128,7 @@ def leave_out_quietly(
             "leave_one_out cannot be traced: under jit or vmap use jaxmc.loo.refit, and for a "
             "gradient jaxmc.loo.estimated_loss"
         )
-    deadline = time.monotonic() + _checked_seconds(max_seconds)
+    deadline = time.monotonic() + checked_seconds(max_seconds)
     rows = _checked_rows(rows, problem.num_rows)
     groups = None if groups is None else checked_groups(problem, groups)
     in_groups = groups is not None and bool(np.bincount(groups)[groups[rows]].min() > 1)
@@ -408,7 +408,7 @@ def _taken(ledger: Ledger | RemovalLedger) -> np.ndarray:
     return seconds
 
 
-def _checked_seconds(max_seconds: Any) -> float:
+def checked_seconds(max_seconds: Any) -> float:
     if max_seconds is None:
         return np.inf
     seconds = _inputs.as_numbers(max_seconds, "max_seconds")

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc._numerics.linalg import cholesky, factor_solve, plus_identity
+from jaxmc._numerics.linalg import cholesky, factor_inverse, plus_identity
 from jaxmc._numerics.rounding import matmul
 from jaxmc._numerics.serial import when
 from jaxmc.features._by_class import ByClass, rounded
@@ -128,8 +128,7 @@ def _set_up(run: SetRun, count: int) -> tuple[ByClass, Any]:
 def _invert(problem: FlatProblem, full: Certificate) -> tuple[ByClass, _Inverse]:
     curvature = problem.loss.curvature(full.dual, full.dual, 1.0)
     hessian = plus_identity(_dense.data_hessian(problem, curvature, problem.row_costs))
-    inverse = factor_solve(cholesky(hessian), jnp.eye(len(hessian), dtype=hessian.dtype))
-    return _in_single(problem, inverse)
+    return _in_single(problem, factor_inverse(cholesky(hessian)))
 
 
 @jax.jit
