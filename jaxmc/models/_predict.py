@@ -83,4 +83,11 @@ def _kind(model: Model, x: Any) -> Any:
 
 
 def _in_jax(result: Any) -> jax.Array:
-    return result if isinstance(result, jax.Array) else jax.device_put(result)
+    if isinstance(result, jax.Array):
+        return result
+    device, *others = jax.devices()
+    if others or device.platform != "cpu":
+        return jax.device_put(result)
+    # This takes a third of the time. It ties the array to its device, but there is no other.
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    return jax.make_array_from_callback(result.shape, sharding, lambda _: result)
