@@ -1,5 +1,6 @@
 """The library's `jit`. It compiles a program quickly at first, and with optimisation once its work
-pays for that. It keeps a bounded number of programs. docs/architecture.md gives the reasons.
+pays for that. A solver's first calls are not compiled at all. It keeps a bounded number of
+programs. docs/architecture.md gives the reasons.
 
 Work is counted in entries read, and never timed, so that a script gives the same bits each time.
 """
@@ -20,6 +21,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxmc._numerics import devices
+from jaxmc._numerics.interpreter import Exhausted, Interpreter
 
 QUICK_OPTIONS: dict[str, Any] = {
     "xla_backend_optimization_level": 0,
@@ -40,6 +42,9 @@ if MODE not in ("auto", "quick", "optimized"):
 
 # The work in which quick code loses the time that optimising it would take.
 _BUDGET = 2**26
+# The operations in which the interpreter loses the time that compiling quickly would take. One
+# call may take half of them.
+_INTERPRETER_BUDGET = 2**18
 # A second job of this much work is optimised at once.
 _HEAVY = _BUDGET // 8
 # A solver that is called this often is taken to be in a long loop, however small its work.
@@ -89,6 +94,8 @@ class _Program:
         self.entries = max(entries, _LEAST_ENTRIES)
         self.operations = _TRACED_OPERATIONS if traced else _LEAST_OPERATIONS
         self.reads, self.spent, self.fits = float(_READS), 0.0, 0
+        self.interpreter: Interpreter | None = None
+        self.interpreted = 0.0
         # JAX refuses options on a jit that is inside another.
         self.measured = self.promoted = self.traced = traced
 
@@ -115,6 +122,22 @@ class _Program:
                 self.promoted |= self.fits >= _MANY_FITS or _at_once.get(False)
                 job.choices[self] = MODE == "quick" or not self.promoted
             return job.choices[self]
+
+    def interpret(self, leaves: list[Any]) -> Any:
+        """The result, unless the program is better compiled by now: then None."""
+        if self.interpreted >= _INTERPRETER_BUDGET:
+            return None
+        traced = self.optimized.trace(*leaves)
+        try:
+            # Arguments of the same shapes have another trace in another precision.
+            if (interpreter := self.interpreter) is None or interpreter.program is not traced.jaxpr:
+                interpreter = self.interpreter = Interpreter(traced.jaxpr)
+            results, operations = interpreter.run(leaves, _INTERPRETER_BUDGET / 2)
+        except (NotImplementedError, Exhausted):
+            self.interpreted = math.inf
+            return None
+        self.interpreted += operations
+        return jax.tree.unflatten(jax.tree.structure(traced.out_info), jax.device_put(results))
 
     def work(self, job: Job) -> float:
         """That of one call."""
@@ -257,7 +280,7 @@ class Iterative(Jitted):
     """A `Jitted` whose last argument caps its steps, and whose result tells how many it took.
 
     A quick call gets only the steps that the budget allows. If it needs more, the optimised form
-    starts again from the same arguments.
+    starts again from the same arguments. The first quick calls are interpreted.
     """
 
     _loop_reads = _FIRST_STEPS
@@ -270,7 +293,11 @@ class Iterative(Jitted):
         *others, cap = leaves
         cap = np.asarray(cap)
         allowed = int(cap if MODE == "quick" else min(int(cap), _BUDGET // program.entries))
-        result = program.quick(*others, np.array(allowed, cap.dtype))
+        capped = [*others, np.array(allowed, cap.dtype)]
+        # The interpreter has one thread, and puts its results on the default device.
+        alone = MODE == "auto" and job.calls == 1 and jax.device_count() == 1
+        if not alone or (result := program.interpret(capped)) is None:
+            result = program.quick(*capped)
         steps = int(np.max(np.asarray(self._steps(result))))
         program.reads, program.fits = steps + 1, program.fits + 1
         program.charge(program.entries * (steps + 1))

@@ -1,4 +1,4 @@
-"""Compiling a small problem's likely stages on a second core, while its full fit compiles."""
+"""Compiling a small problem's likely stages on a second core, while the first compiles too."""
 
 import contextlib
 

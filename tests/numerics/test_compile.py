@@ -42,6 +42,7 @@ def forms(monkeypatch):
     monkeypatch.setattr(compiling, "_dropped", [])
     monkeypatch.setattr(compiling, "_programs", collections.OrderedDict())
     monkeypatch.setattr(compiling, "_BUDGET", CALLS * 2 * X.size)
+    monkeypatch.setattr(compiling, "_INTERPRETER_BUDGET", 0)
     monkeypatch.setattr(compiling, "_HEAVY", 4 * 2 * X.size)
     monkeypatch.setattr(compiling.Iterative, "_loop_reads", 2)
     return ran

@@ -12,6 +12,7 @@ from reference import FURTHER, LOSSES, make_case
 
 import jaxmc
 from jaxmc._numerics import elementary, rounding
+from jaxmc._numerics.interpreter import Interpreter
 from jaxmc.loo import _result
 
 POINTS = 100_000
@@ -118,6 +119,17 @@ def test_a_function_is_within_its_stated_error(name, dtype, long_doubles):
     print(f"\n{name} in {dtype.__name__}: {np.max(errors):.2f}")
     # The reference is itself off by a few thousandths of a rounding.
     assert np.max(errors) <= elementary.ROUNDINGS[name] + 0.01
+
+
+@each_precision
+@pytest.mark.parametrize("name", elementary.ROUNDINGS)
+def test_so_is_the_interpreters(name, dtype, long_doubles):
+    function, reference, sample = FUNCTIONS[name]
+    arguments = [values.astype(dtype) for values in sample(Arguments(dtype))]
+    [found], _ = Interpreter(jax.make_jaxpr(function)(*arguments)).run(arguments, np.inf)
+    with np.errstate(over="ignore"):
+        exact = reference(*(a.astype(WIDE) for a in arguments))
+    assert roundings(found, exact) <= elementary.ROUNDINGS[name] + 0.01
 
 
 def test_the_reference_has_digits_to_spare(long_doubles):
