@@ -12,7 +12,7 @@ import jax
 import pytest
 
 from jaxmc._numerics import compile as compiling
-from jaxmc.loo import _driver
+from jaxmc.loo import _settling
 
 jax.config.update("jax_enable_x64", True)
 # Tracing makes many objects, and JAX's caches make each collection slow.
@@ -107,8 +107,8 @@ def skip_stages(monkeypatch):
     """Takes the stages of these names out of leave-one-out."""
 
     def skip(*names):
-        assert set(names) <= {stage.name for stage in _driver.STAGES}
-        kept = tuple(stage for stage in _driver.STAGES if stage.name not in names)
-        monkeypatch.setattr(_driver, "STAGES", kept)
+        assert set(names) <= {stage.name for stage in _settling.STAGES}
+        kept = tuple(stage for stage in _settling.STAGES if stage.name not in names)
+        monkeypatch.setattr(_settling, "STAGES", kept)
 
     return skip

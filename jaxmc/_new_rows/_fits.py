@@ -9,9 +9,10 @@ from jax import Array
 
 from jaxmc._new_rows._screens import Scores, Screens
 from jaxmc._numerics.rounding import is_double
-from jaxmc.loo._driver import checked_seconds, polish, solve_removals
+from jaxmc.loo._driver import checked_seconds, polish
 from jaxmc.loo._lanes import count_threads, in_chunks, on_cpu
 from jaxmc.loo._removals import Balls, Reader, Removals
+from jaxmc.loo._settling import solve_removals
 from jaxmc.loo._stages.sets._descent import set_ups_from
 from jaxmc.problems import FlatProblem
 from jaxmc.solvers import Solution

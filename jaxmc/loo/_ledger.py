@@ -33,8 +33,10 @@ STAGE_NAMES = (
     "batched_refit",
     "unscaled_refit",
 )
+# Raise it when a bound is mended, so that a resumed run can tell which rows not to trust.
+_REVISION = 1
 _NOT_DETAILS = {"rows", "device", "converged", "refitted", "stage", "estimate"}
-_NOT_DETAILS |= {"cut_short", "stage_seconds", *Ball._fields, *Reading._fields}
+_NOT_DETAILS |= {"cut_short", "revision", "stage_seconds", *Ball._fields, *Reading._fields}
 
 
 class Ledger:
@@ -165,6 +167,7 @@ class Ledger:
             "refitted": self.refitted[index],
             "cut_short": self.cut_short[index],
             "stage": np.array(STAGE_NAMES)[self.stages[index]],
+            "revision": np.full(len(index), _REVISION, np.int8),
         }
 
     def enter(self, index: np.ndarray, record: Record) -> None:

@@ -17,7 +17,7 @@ from jaxmc.features import _compressed
 from jaxmc.features._dense import Dense
 from jaxmc.features._sparse import Sparse
 from jaxmc.hessians import _dense
-from jaxmc.loo import _driver, _lanes
+from jaxmc.loo import _lanes, _settling
 from jaxmc.loo._questions import Questions
 from jaxmc.loo._stages._base import Options, Run
 from jaxmc.loo._stages.hinge import _batched_refit
@@ -199,7 +199,7 @@ def test_the_whole_hessian_is_used_where_it_fits_and_pays(pretend, shape, memory
     problem = dataclasses.replace(problem, regularizer=make_case("max_ent").problem().regularizer)
     options = Options(None, np.array(1e-2), np.array(100), True)
     run = Run(problem, full, options, Questions.leaving_out(np.arange(asked)), None)
-    rivals = [s for s in _driver.STAGES if s.name in ("quasi_newton", "block_refit")]
+    rivals = [s for s in _settling.STAGES if s.name in ("quasi_newton", "block_refit")]
     assert [s.name for s in rivals if s.applies(run)] == [stage]
 
 

@@ -6,7 +6,7 @@ import pytest
 from reference import ACCURACY, exact_solver, make_case, spread
 
 import jaxmc
-from jaxmc.loo import Journal, _driver
+from jaxmc.loo import Journal, _driver, _settling
 from jaxmc.loo._removals import Reader, Removals
 
 
@@ -33,7 +33,7 @@ def test_a_reader_gets_true_balls_until_it_has_enough(loss, screens):
     reader = Keeper(np.array([np.inf, 1e-4, 0.1, 1e-3, 1e-3, 1e-2]))
     reader.screens = screens
     full = _driver.polish(problem, None, None, None, None)[1]
-    _driver.solve_removals(problem, full, Removals.of(sets), reader, closed=ended.extend)
+    _settling.solve_removals(problem, full, Removals.of(sets), reader, closed=ended.extend)
 
     exact = [solve(case.weights * ~np.isin(np.arange(30), rows)) for rows in sets]
     assert all(np.linalg.norm(c - exact[k]) <= radius + ACCURACY for k, c, radius in reader.seen)

@@ -8,7 +8,7 @@ import pytest
 from reference import ACCURACY, assert_true, brute_force, exact_solver, make_case, spread
 
 import jaxmc
-from jaxmc.loo import Journal, _driver, _lanes
+from jaxmc.loo import Journal, _driver, _lanes, _settling
 from jaxmc.loo._ball import guessed_ball
 from jaxmc.loo._ledger import Ledger
 from jaxmc.loo._stages._base import Pass, Stage
@@ -34,8 +34,8 @@ def guess(monkeypatch):
                 pending = run.ledger.pending()
                 yield Pass(lambda chunk, _: guessed_ball(scores[chunk.scored]), pending, 8, 1)
 
-        refits = [stage for stage in _driver.STAGES if stage.refits]
-        monkeypatch.setattr(_driver, "STAGES", (_driver.STAGES[0], Guess(), *refits))
+        refits = [stage for stage in _settling.STAGES if stage.refits]
+        monkeypatch.setattr(_settling, "STAGES", (_settling.STAGES[0], Guess(), *refits))
 
     return install
 
@@ -83,7 +83,7 @@ def one_second_a_refit(monkeypatch):
     monkeypatch.setattr(Ledger, "improve", timed)
     monkeypatch.setattr(_lanes, "on_threads", lambda function, items, _: map(function, items))
     monkeypatch.setattr(_lanes._Pace, "_last", property(lambda _: (1, 1), lambda *_: None), False)
-    for module in (_driver, _lanes):
+    for module in (_driver, _lanes, _settling):
         monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
 
 
@@ -155,3 +155,32 @@ def test_the_newton_screen_holds_after_a_solver_that_keeps_its_own_dual(steps):
     loo = jaxmc.leave_one_out(case.problem(), need="estimates", solver=solver, max_steps=steps)
     assert_true(case, loo, brute_force(case))
     assert np.sum(loo.stage == "newton_screen") > 20
+
+
+def test_saved_rows_that_may_rest_on_that_dual_are_computed_again():
+    case, solver = make_case("max_ent", 0.1), jaxmc.solvers.CoordinateAscent()
+    saved = []
+
+    class Keeping(Journal):
+        def run(self, work, receive):
+            work(slice(None), None, lambda record: saved.append(record) or receive(record))
+
+    def resume(records, **options):
+        journal = Keeping()
+        journal.records = list(records)
+        return jaxmc.leave_one_out(case.problem(), need="estimates", journal=journal, **options)
+
+    def spoiled(*lacking):
+        kept = ({name: r[name] for name in r if name not in lacking} for r in first)
+        return [record | {"score_error": 0 * record["score_error"]} for record in kept]
+
+    resume([], solver=solver)
+    first = list(saved)
+    with pytest.warns(UserWarning, match="earlier jaxmc"):
+        assert_true(case, resume(spoiled("revision"), solver=solver), brute_force(case))
+    saved.clear()
+    # This release's, the first release's, and those of a solver without the fault.
+    resume(spoiled(), solver=solver)
+    resume(spoiled("revision", "stage"), solver=solver)
+    resume(spoiled("revision"))
+    assert not saved

@@ -17,7 +17,7 @@ from scipy.special import softmax
 import jaxmc
 from jaxmc._numerics import devices
 from jaxmc.hessians import _dense, _lists
-from jaxmc.loo import _ball, _driver, _lanes, _refit
+from jaxmc.loo import _ball, _lanes, _refit, _settling
 from jaxmc.loo._ledger import Ledger
 from jaxmc.loo._questions import Questions
 from jaxmc.loo._stages._base import Options, Run
@@ -219,7 +219,7 @@ def test_leave_one_out_lowers_with_precise_products(name, monkeypatch):
     options = Options(method, np.array(np.inf, problem.dtype), steps, True)
     questions = Questions.leaving_out(np.arange(problem.num_rows))
     run = Run(problem, full, options, questions, Ledger(problem, questions.scored, np.inf))
-    for stage in _driver.STAGES:
+    for stage in _settling.STAGES:
         if stage.name in names.split() and stage.applies(run):
             work = next(stage.passes(run))
             chunk = questions.take(np.resize(work.index, work.size))

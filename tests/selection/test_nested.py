@@ -14,7 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures, StandardScaler
 
 import jaxmc
-from jaxmc.loo import _driver
+from jaxmc.loo import _settling
 from jaxmc.selection import SelectionWarning, _folds, _leave_one_out, _nested, _path, nested, select
 from jaxmc.solvers import _loop
 
@@ -182,7 +182,7 @@ def work(monkeypatch):
         monkeypatch.setattr(module, name, lambda *a, **k: calls.append(name) or function(*a, **k))
 
     count(_path, "_trial")
-    count(_driver, "settle")
+    count(_settling, "settle")
     monkeypatch.setattr(_leave_one_out, "count_threads", lambda problem: 2)
     return calls
 

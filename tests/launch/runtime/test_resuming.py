@@ -16,7 +16,7 @@ from jaxmc.launch.experiments import fit
 from jaxmc.launch.inputs import sharding
 from jaxmc.launch.reports import outputs
 from jaxmc.launch.runtime import cluster, store
-from jaxmc.loo import _driver, _refit
+from jaxmc.loo import _refit, _settling
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -167,7 +167,7 @@ def test_an_interrupt_does_not_wait_for_the_point_in_flight(launch, monkeypatch)
 
 
 def test_a_refit_that_shows_no_convexity_is_bad_data(launch, monkeypatch):
-    monkeypatch.setattr(_driver, "settle", lambda *_: _refit.require_convexity(False))
+    monkeypatch.setattr(_settling, "settle", lambda *_: _refit.require_convexity(False))
     assert "error: iris: the problem is not convex" in launch(LOO, status=2).err
     assert not (OUT / "results.json").exists()
 
