@@ -189,12 +189,19 @@ def _scan(
     equation: Any,
     jaxpr: Any,
     length: int,
-    num_consts: int,
-    num_carry: int,
     reverse: bool,
     unroll: int,
+    **layout: Any,
 ) -> Function:
-    body, count = _Block(jaxpr, num_consts, account), num_consts + num_carry
+    def unstacked(outer: Any, inner: Any) -> int:
+        return sum(var.aval.shape == aval.shape for var, aval in zip(outer, inner, strict=True))
+
+    # Versions of JAX describe the layout in these two ways, and the shapes tell it too.
+    require(set(layout) in ({"num_consts", "num_carry"}, {"ft_in", "ft_out"}))
+    count = unstacked(equation.invars, jaxpr.in_avals)
+    num_carry = unstacked(equation.outvars, jaxpr.out_avals)
+    num_consts = count - num_carry
+    body = _Block(jaxpr, num_consts, account)
 
     def scan(*operands: Any) -> list[Any]:
         turn, state = body.given(*operands[:num_consts]), list(operands[num_consts:count])
