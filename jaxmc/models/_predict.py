@@ -89,5 +89,6 @@ def _in_jax(result: Any) -> jax.Array:
     if others or device.platform != "cpu":
         return jax.device_put(result)
     # This takes a third of the time. It ties the array to its device, but there is no other.
-    sharding = jax.sharding.SingleDeviceSharding(device)
-    return jax.make_array_from_callback(result.shape, sharding, lambda _: result)
+    sharding = jax.sharding.make_single_device_sharding(device)
+    with jax.transfer_guard_host_to_device("allow"):
+        return jax.make_array_from_callback(result.shape, sharding, lambda _: result)

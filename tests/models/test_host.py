@@ -65,6 +65,12 @@ def test_any_batch_compiles_nothing_and_agrees_with_jit(name, compilations):
             np.testing.assert_allclose(result, part, atol=1e-11, err_msg=str(size))
 
 
+def test_handing_the_result_to_jax_is_no_implicit_transfer():
+    with jax.transfer_guard("disallow"):
+        found = jaxmc.scores(MODELS["linear"][0], X[:2])
+    np.testing.assert_array_equal(found, jaxmc.scores(MODELS["linear"][0], X[:2]))
+
+
 @pytest.mark.parametrize("name", ["linear", "scaled", "rbf"])
 def test_sparse_rows_and_masks_compile_nothing(name, compilations):
     model, mask = MODELS[name][0], [True, False, True]
