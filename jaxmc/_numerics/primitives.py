@@ -51,7 +51,8 @@ def _in_doubles(function: Function) -> Function:
 
     def rule(equation: JaxprEqn) -> Function:
         require((dtype := _result(equation).dtype).kind == "f")
-        return lambda *operands: function(*map(np.float64, operands)).astype(dtype, copy=False)
+        widened = functools.partial(np.asarray, dtype=np.float64)
+        return lambda *operands: function(*map(widened, operands)).astype(dtype, copy=False)
 
     return rule
 
@@ -334,6 +335,7 @@ RULES: dict[str, Function] = {name: _plain(function) for name, function in _PLAI
     "iota": _iota,
     "log": _in_doubles(np.log),
     "log1p": _in_doubles(np.log1p),
+    "log2": _in_doubles(np.log2),
     "pad": _pad,
     "pow": _in_doubles(np.power),
     "reduce_and": _reduction(np.bitwise_and),
