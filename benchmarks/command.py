@@ -58,10 +58,11 @@ def main(
 
 
 def _run(case: Case, data: datasets.Data | None, effort: Effort) -> tuple[table.Row, str]:
+    # Importing it sets the precision and the kind of code, which every case must have.
+    ours = importlib.import_module("benchmarks.ours")
     module, function = case.function.split(".")
     run = getattr(importlib.import_module(f"benchmarks.suites.{module}"), function)
-    row = run(data, effort, **case.arguments)
-    return row, importlib.import_module("benchmarks.ours").describe_device()
+    return run(data, effort, **case.arguments), ours.describe_device()
 
 
 def _make_parser(budget: float) -> argparse.ArgumentParser:
