@@ -20,10 +20,10 @@ from jaxmc.loo._groups import are_in_groups, checked_groups, warn_of_lone_classe
 from jaxmc.loo._journal import Journal, Record
 from jaxmc.loo._lanes import on_cpu
 from jaxmc.loo._refit import require_convexity, require_uniqueness, resolve, resolve_score_tol
-from jaxmc.loo._rehearsal import rehearsing
 from jaxmc.loo._result import LeaveOneOut, summarize
 from jaxmc.loo._settling import settle_rows
 from jaxmc.loo._stages._base import Options
+from jaxmc.loo._stages._rehearsal import rehearsing
 from jaxmc.losses import MaxEnt
 from jaxmc.problems import Certificate, FlatProblem, Problem
 from jaxmc.problems._promotion import densified, has_double, promoted

@@ -9,7 +9,8 @@ import pytest
 import jaxmc
 from jaxmc._numerics import compile as compiling
 from jaxmc._numerics import devices
-from jaxmc.loo import _driver, _rehearsal
+from jaxmc.loo import _driver
+from jaxmc.loo._stages import _rehearsal
 
 
 @pytest.mark.parametrize(
