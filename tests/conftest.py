@@ -4,6 +4,7 @@ With `--optimized`, none does. Exact float32 products depend on what the compile
 scripts/test runs the tests marked `rounding` both ways.
 """
 
+import collections
 import gc
 import os
 from pathlib import Path
@@ -12,6 +13,7 @@ import jax
 import pytest
 
 from jaxmc._numerics import compile as compiling
+from jaxmc._numerics import devices
 from jaxmc.loo import _settling
 
 jax.config.update("jax_enable_x64", True)
@@ -93,6 +95,14 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def fresh_process(monkeypatch):
+    """The library compiles as it does by default on a CPU, and has no programs yet."""
+    monkeypatch.setattr(devices, "accelerated", lambda: False)
+    monkeypatch.setattr(compiling, "MODE", "auto")
+    monkeypatch.setattr(compiling, "_programs", collections.OrderedDict())
 
 
 @pytest.fixture

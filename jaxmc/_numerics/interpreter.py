@@ -57,7 +57,8 @@ class _Step(NamedTuple):
 
     function: Function
     reads: list[int]
-    writes: list[int] | int
+    writes: list[int]
+    returns_several: bool
     last: set[int]
 
 
@@ -69,19 +70,12 @@ class _Block:
         self._account, self._fixed, self._arguments = account, fixed, len(closed.in_avals)
         self._slots: list[Any] = [None] * self._arguments
         self._varying = set(range(fixed, self._arguments))
-        self._operations: list[tuple[bool, Function, list[int], list[int]]] = []
-        self._results = self._write_out(closed, range(self._arguments))
-        self._each_turn: list[_Step] = []
         self._once: list[_Step] = []
+        self._each_turn: list[_Step] = []
+        self._results = self._write_out(closed, range(self._arguments))
         needed = set(self._results)
-        # The sort is stable, so each operation stays behind those that it reads.
-        self._operations.sort(key=lambda operation: operation[3][0] in self._varying)
-        for several, function, reads, writes in reversed(self._operations):
-            if not needed.isdisjoint(writes):
-                written = writes if several else writes[0]
-                step = _Step(function, reads, written, set(reads) - needed)
-                (self._each_turn if writes[0] in self._varying else self._once).insert(0, step)
-                needed.update(reads)
+        self._each_turn = _pruned(self._each_turn, needed)
+        self._once = _pruned(self._once, needed)
 
     def given(self, *fixed: Any) -> Callable[..., list[Any]]:
         """The function of the other arguments."""
@@ -122,10 +116,11 @@ class _Block:
                 writes = reads
             else:
                 writes = [self._slot() for _ in equation.outvars]
-                self._operations.append(
-                    (equation.primitive.multiple_results, function, reads, writes)
-                )
-                if not self._varying.isdisjoint(reads):
+                step = _Step(function, reads, writes, equation.primitive.multiple_results, set())
+                if self._varying.isdisjoint(reads):
+                    self._once.append(step)
+                else:
+                    self._each_turn.append(step)
                     self._varying.update(writes)
             slots.update(zip(equation.outvars, writes, strict=True))
         return list(map(slot, jaxpr.outvars))
@@ -147,15 +142,25 @@ class _Block:
         return lambda *operands: np.asfortranarray(function(*operands))
 
 
+def _pruned(steps: list[_Step], needed: set[int]) -> list[_Step]:
+    """The steps that lead to the needed slots, with their `last`. What they read joins `needed`."""
+    kept = []
+    for step in reversed(steps):
+        if not needed.isdisjoint(step.writes):
+            kept.append(step._replace(last=set(step.reads) - needed))
+            needed.update(step.reads)
+    return kept[::-1]
+
+
 def _run(steps: list[_Step], values: list[Any]) -> None:
     read = values.__getitem__
-    for function, reads, writes, last in steps:
+    for function, reads, writes, returns_several, last in steps:
         found = function(*map(read, reads))
-        if isinstance(writes, int):
-            values[writes] = found
-        else:
+        if returns_several:
             for at, value in zip(writes, found, strict=True):
                 values[at] = value
+        else:
+            values[writes[0]] = found
         for at in last:
             values[at] = None
 

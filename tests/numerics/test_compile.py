@@ -1,6 +1,5 @@
 """Which form of a program runs, and what is kept."""
 
-import collections
 import gc
 import os
 import subprocess
@@ -23,7 +22,7 @@ CALLS = 16
 
 
 @pytest.fixture(autouse=True)
-def forms(monkeypatch):
+def forms(fresh_process, monkeypatch):
     """The forms that have run, as "q" and "o", under a budget of `CALLS` plain calls on `X`."""
     ran, jit = [], jax.jit
 
@@ -37,10 +36,7 @@ def forms(monkeypatch):
             return self.jitted(*leaves)
 
     monkeypatch.setattr(jax, "jit", Form)
-    monkeypatch.setattr(devices, "accelerated", lambda: False)
-    monkeypatch.setattr(compiling, "MODE", "auto")
     monkeypatch.setattr(compiling, "_dropped", [])
-    monkeypatch.setattr(compiling, "_programs", collections.OrderedDict())
     monkeypatch.setattr(compiling, "_BUDGET", CALLS * 2 * X.size)
     monkeypatch.setattr(compiling, "_INTERPRETER_BUDGET", 0)
     monkeypatch.setattr(compiling, "_HEAVY", 4 * 2 * X.size)

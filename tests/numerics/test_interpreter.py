@@ -1,6 +1,5 @@
 """The interpreter against XLA, and the fits that it makes against exact arithmetic and cvxpy."""
 
-import collections
 import functools
 
 import jax
@@ -12,7 +11,7 @@ from reference import ACCURACY, MAIN, RBF, exact, make_case, make_sparse_case
 
 import jaxmc
 from jaxmc._numerics import compile as compiling
-from jaxmc._numerics import devices, primitives
+from jaxmc._numerics import primitives
 from jaxmc._numerics.interpreter import Exhausted, Interpreter
 
 RNG = np.random.default_rng(0)
@@ -150,13 +149,6 @@ def test_what_no_rule_covers_is_declined(function):
 def test_an_endless_loop_is_stopped():
     with pytest.raises(Exhausted):
         interpreted(lambda x: lax.while_loop(lambda y: y, lambda y: y, x), np.True_, allowed=100)
-
-
-@pytest.fixture
-def fresh_process(monkeypatch):
-    monkeypatch.setattr(devices, "accelerated", lambda: False)
-    monkeypatch.setattr(compiling, "MODE", "auto")
-    monkeypatch.setattr(compiling, "_programs", collections.OrderedDict())
 
 
 VARIANTS = [(loss, {}) for loss in MAIN] + [

@@ -1,14 +1,11 @@
 """Compiling ahead of the calls, and tasks that are optimised from the start."""
 
-import collections
-
 import jax.monitoring
 import numpy as np
 import pytest
 
 import jaxmc
 from jaxmc._numerics import compile as compiling
-from jaxmc._numerics import devices
 from jaxmc.loo import _driver
 from jaxmc.loo._stages import _rehearsal
 
@@ -20,10 +17,9 @@ from jaxmc.loo._stages import _rehearsal
         (jaxmc.MaxEnt(), "free", ["make_metric", "_screen_chunk", "_refit_chunk"]),
     ],
 )
-def test_the_real_calls_use_what_was_rehearsed(monkeypatch, loss, intercept, kernels):
-    monkeypatch.setattr(devices, "accelerated", lambda: False)
-    monkeypatch.setattr(compiling, "MODE", "auto")
-    monkeypatch.setattr(compiling, "_programs", collections.OrderedDict())
+def test_the_real_calls_use_what_was_rehearsed(
+    fresh_process, monkeypatch, loss, intercept, kernels
+):
     rng, lowered, ahead = np.random.default_rng(0), [], []
     y = rng.integers(3, size=60)
     x = rng.normal(size=(60, 3)) + np.eye(3)[y]
